@@ -1,0 +1,94 @@
+"""What a launcher is given. Importing this file does not import Triton.
+
+Activations are [sample, channel, *positions], in float32, bfloat16 or float16. A chain computes
+
+    layer → round → flip → normalise → scale → add residual → activate → round → detect → restrict → pool
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+ACTIVATIONS = (
+    "identity",
+    "relu",
+    "relu6",
+    "leaky_relu",
+    "silu",
+    "gelu",
+    "gelu_tanh",
+    "hardswish",
+    "hardsigmoid",
+    "sigmoid",
+    "tanh",
+)
+
+
+class Site(NamedTuple):
+    """A place where values are checked and restricted."""
+
+    limits: Tensor  # float32 [2, 1 or channels], finite and exact in the activation's dtype; rows are strided
+    flags: Tensor  # int32 [samples]; kernels OR in 1 (out of bounds) and 2 (non-finite), and never clear
+    rule: str
+
+
+class Norm(NamedTuple):
+    """Batch normalisation from the model's own tensors, whose dtype may differ from the activation's."""
+
+    mean: Tensor
+    variance: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+
+
+class NeuronFlips(NamedTuple):
+    """Flips of one layer call. Sample `n` has `entries[starts[n]:starts[n + 1]]`, each in another element."""
+
+    starts: Tensor  # int32 [samples + 1]
+    entries: Tensor  # int64 [any, 4]: sample, channel, flat position, XOR mask
+
+
+class Tail(NamedTuple):
+    """Everything between a layer's output and the stored activation."""
+
+    flips: NeuronFlips | None = None
+    norm: Norm | None = None
+    scale: Tensor | None = None  # [channels]
+    residual: Tensor | None = None
+    activation: str = "identity"
+    slope: float = 0.0  # of leaky_relu
+    site: Site | None = None
+    site_on_input: bool = False  # the site checks the activation's input, not its output
+
+
+class Window(NamedTuple):
+    """The geometry of two-dimensional pooling, with PyTorch's meaning of each field."""
+
+    kind: str  # "max" or "avg"
+    size: tuple[int, int]  # of the window; of the output if adaptive
+    adaptive: bool = False
+    stride: tuple[int, int] = (1, 1)
+    padding: tuple[int, int] = (0, 0)
+    dilation: tuple[int, int] = (1, 1)
+    ceil_mode: bool = False
+    count_include_pad: bool = True
+
+
+class Pool(NamedTuple):
+    """Pooling after a tail, with a site of its own."""
+
+    window: Window
+    site: Site | None = None
+
+
+class Layer(NamedTuple):
+    """A two-dimensional convolution. A linear layer is 1×1, on [sample, feature, tokens, 1]."""
+
+    weight: Tensor  # [out, in / groups, height, width], any strides
+    bias: Tensor | None
+    stride: tuple[int, int] = (1, 1)
+    padding: tuple[int, int] = (0, 0)
+    dilation: tuple[int, int] = (1, 1)
+    groups: int = 1
+    linear: bool = False  # follows PyTorch's TF32 setting for matmul, not cuDNN's

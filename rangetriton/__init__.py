@@ -1,0 +1,1 @@
+"""Range supervision against hardware bit flips, on fused Triton kernels."""

@@ -1,0 +1,51 @@
+"""A single bit flip, named as users name it."""
+
+import operator
+from dataclasses import dataclass
+
+import torch
+
+from rangetriton.errors import RangetritonError
+
+TARGETS = ("weight", "neuron")
+
+
+@dataclass(frozen=True)
+class Flip:
+    """One flipped bit of a layer's stored weight, or of its output before normalisation.
+
+    `index` is logical: into the weight, or into one sample of the output. Bit 0 is the least significant.
+    `sample=None` hits every sample. `call` picks the call of a shared layer, for a neuron flip.
+    """
+
+    target: str
+    layer: str
+    index: tuple[int, ...]
+    bit: int
+    sample: int | None = None
+    call: int = 0
+
+    def __post_init__(self) -> None:
+        if self.target not in TARGETS:
+            raise RangetritonError(f"Unknown fault target {self.target!r}. Choose 'weight' or 'neuron'.")
+        if self.target == "weight" and self.call:
+            raise RangetritonError("A weight flip affects every call of its layer: leave out `call`.")
+        try:
+            index = (self.index,) if isinstance(self.index, int) else self.index
+            object.__setattr__(self, "index", tuple(map(operator.index, index)))
+            for name in ("bit", "call") if self.sample is None else ("bit", "call", "sample"):
+                object.__setattr__(self, name, operator.index(getattr(self, name)))
+        except TypeError:
+            raise RangetritonError(f"A flip's index, bit, sample and call are integers: {self}.") from None
+
+    def mask(self, shape: tuple[int, ...], dtype: torch.dtype) -> int:
+        """The XOR mask as a signed integer, once the flip is known to fit a tensor of this shape and dtype."""
+        where = f"the {'weight' if self.target == 'weight' else 'output'} of {self.layer!r}"
+        if len(self.index) != len(shape) or not all(0 <= i < n for i, n in zip(self.index, shape, strict=True)):
+            raise RangetritonError(f"Index {self.index} is out of range: {where} has shape {shape}.")
+        width = 8 * dtype.itemsize
+        if not 0 <= self.bit < width:
+            raise RangetritonError(
+                f"Bit {self.bit} does not exist: {where} is {dtype}, with bits 0 to {width - 1}."
+            )
+        return -(1 << self.bit) if self.bit == width - 1 else 1 << self.bit

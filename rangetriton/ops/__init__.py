@@ -1,0 +1,1 @@
+"""`torch.library` operators: Triton kernels on CUDA, PyTorch elsewhere."""

@@ -1,0 +1,75 @@
+"""A chain in plain PyTorch, step by step. It is what the fused kernels must equal."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rangetriton import reference
+from rangetriton.kernels.operands import Layer, NeuronFlips, Pool, Site, Tail, Window
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "identity": lambda x: x,
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "hardswish": F.hardswish,
+    "hardsigmoid": F.hardsigmoid,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+
+
+def run_layer(x: Tensor, layer: Layer) -> Tensor:
+    if layer.linear:
+        return F.linear(x.movedim(1, -1), layer.weight[:, :, 0, 0], layer.bias).movedim(-1, 1)
+    return F.conv2d(x, layer.weight, layer.bias, layer.stride, layer.padding, layer.dilation, layer.groups)
+
+
+def run_flips(x: Tensor, flips: NeuronFlips | None) -> Tensor:
+    entries = () if flips is None else flips.entries[int(flips.starts[0]) : int(flips.starts[-1])]
+    if isinstance(entries, Tensor) and len(entries):
+        x = x.clone()
+        reference.flip_neurons_(x, entries)
+    return x
+
+
+def run_tail(x: Tensor, tail: Tail) -> Tensor:
+    x = run_flips(x, tail.flips)
+    if tail.norm is not None:
+        mean, variance, weight, bias, eps = tail.norm
+        x = F.batch_norm(x, mean, variance, weight, bias, eps=eps)
+    if tail.scale is not None:
+        x = (x * tail.scale.reshape(-1, *[1] * (x.ndim - 2))).to(x.dtype)
+    if tail.residual is not None:
+        x = x + tail.residual
+    if tail.site_on_input:
+        return _activate(_guard(x, None, tail.site), tail)
+    return _guard(_activate(x, tail), None if tail.activation == "identity" else x, tail.site)
+
+
+def run_pool(x: Tensor, pool: Pool) -> Tensor:
+    return _guard(slide(x, pool.window), x, pool.site)
+
+
+def slide(x: Tensor, window: Window) -> Tensor:
+    kind, size, adaptive, stride, padding, dilation, ceil_mode, count_include_pad = window
+    if adaptive:
+        return F.adaptive_max_pool2d(x, size) if kind == "max" else F.adaptive_avg_pool2d(x, size)
+    if kind == "max":
+        return F.max_pool2d(x, size, stride, padding, dilation, ceil_mode)
+    return F.avg_pool2d(x, size, stride, padding, ceil_mode, count_include_pad)
+
+
+def _activate(x: Tensor, tail: Tail) -> Tensor:
+    return F.leaky_relu(x, tail.slope) if tail.activation == "leaky_relu" else _ACTIVATIONS[tail.activation](x)
+
+
+def _guard(x: Tensor, entered: Tensor | None, site: Site | None) -> Tensor:
+    if site is None:
+        return x
+    site.flags.bitwise_or_(reference.detect(x, site.limits, entered))
+    return reference.restrict(x, site.limits, site.rule)
