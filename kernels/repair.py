@@ -1,0 +1,170 @@
+"""FmapRescale and FmapAvg. They need whole maps, but only after a fault: a healthy sample costs one load."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rangetriton.kernels.arguments import pointer, site_arguments
+from rangetriton.kernels.layout import needs_wide_offsets, output_layout
+from rangetriton.kernels.operands import Site
+from rangetriton.kernels.rounding import INFINITY, is_finite, narrow, widen
+from rangetriton.kernels.rules import is_inside, rescaled
+from rangetriton.kernels.tail import OUT_OF_BOUNDS, anywhere, load_bounds
+
+_TILE = 4096
+_WARPS = 8
+# More programs repair a sample sooner, but every one of them must start and exit on a healthy sample.
+_MOST_PROGRAMS_PER_SAMPLE = 8
+
+
+class _Maps(NamedTuple):
+    """One sample as a [map, element] matrix, and the tile that walks it."""
+
+    count: int
+    length: int
+    interleaved: tl.constexpr  # the maps' elements alternate in memory: channels-last
+    one_row: tl.constexpr  # the only map is the row of an [N, F] tensor, so its elements are the channels
+    tile_maps: tl.constexpr
+    tile_length: tl.constexpr
+    wide: tl.constexpr
+
+
+@triton.jit
+def _zero(maps):
+    return tl.full([], 0, tl.int64 if maps.wide else tl.int32)
+
+
+@triton.jit
+def _read(x, site, maps, first_map, first_element):
+    """A tile of this program's sample: its addresses, values, which of them are damaged, and their bounds."""
+    which = first_map + tl.arange(0, maps.tile_maps)[:, None]
+    element = first_element + tl.arange(0, maps.tile_length)[None, :]
+    valid = (which < maps.count) & (element < maps.length)
+    offset = element * maps.count + which if maps.interleaved else which * maps.length + element
+    address = x + tl.program_id(0).to(tl.int64) * maps.count * maps.length + offset
+    value = widen(tl.load(address, valid))
+    if maps.one_row:
+        low, high = load_bounds(site, element, element < maps.length)
+    else:
+        low, high = load_bounds(site, which, which < maps.count)
+    return address, value, valid, valid & ~is_inside(value, low, high), low, high
+
+
+@triton.jit
+def _is_flagged(site):
+    return (tl.load(pointer(site.flags) + tl.program_id(0)) & OUT_OF_BOUNDS) != 0
+
+
+@triton.jit
+def _rescale_maps(x, site, maps, first_map):
+    smallest = tl.full([maps.tile_maps, maps.tile_length], INFINITY, tl.float32)
+    largest = -smallest
+    damaged = tl.full(smallest.shape, 0, tl.int1)
+    start = _zero(maps)
+    while start < maps.length:
+        _, value, valid, outside, _, _ = _read(x, site, maps, first_map, start)
+        counts = valid & is_finite(value)
+        smallest = tl.where(counts, tl.minimum(smallest, value), smallest)
+        largest = tl.where(counts, tl.maximum(largest, value), largest)
+        damaged |= outside
+        start += maps.tile_length
+    if anywhere(damaged):
+        least, most = tl.min(smallest, 1)[:, None], tl.max(largest, 1)[:, None]
+        start = _zero(maps)
+        while start < maps.length:
+            address, value, _, outside, low, high = _read(x, site, maps, first_map, start)
+            tl.store(address, narrow(rescaled(value, low, high, least, most), x.dtype.element_ty), outside)
+            start += maps.tile_length
+
+
+@triton.jit
+def _rescale_kernel(x, site, maps):
+    if _is_flagged(site):
+        first_map = (_zero(maps) + tl.program_id(1)) * maps.tile_maps
+        while first_map < maps.count:
+            _rescale_maps(x, site, maps, first_map)
+            first_map += tl.num_programs(1) * maps.tile_maps
+
+
+@triton.jit
+def _mark_healthy_maps(x, health, site, maps):
+    """Write 1 for each map that is wholly in bounds and 0 for the others. Returns the number of ones."""
+    total = 0
+    first_map = _zero(maps)
+    while first_map < maps.count:
+        damaged = tl.full([maps.tile_maps, maps.tile_length], 0, tl.int1)
+        start = _zero(maps)
+        while start < maps.length:
+            damaged |= _read(x, site, maps, first_map, start)[3]
+            start += maps.tile_length
+        which = first_map + tl.arange(0, maps.tile_maps)
+        healthy = (which < maps.count) & (tl.max(damaged.to(tl.int32), 1) == 0)
+        tl.store(health + which, healthy.to(tl.int8), which < maps.count)
+        total += tl.sum(healthy.to(tl.int32))
+        first_map += maps.tile_maps
+    return total
+
+
+@triton.jit
+def _average_positions(x, health, site, maps, start, weight):
+    mean = tl.zeros([maps.tile_maps, maps.tile_length], tl.float32)
+    damaged = tl.full(mean.shape, 0, tl.int1)
+    first_map = _zero(maps)
+    while first_map < maps.count:
+        _, value, _, outside, _, _ = _read(x, site, maps, first_map, start)
+        which = first_map + tl.arange(0, maps.tile_maps)[:, None]
+        # Weighting each term keeps the sum finite.
+        mean += tl.where(tl.load(health + which, which < maps.count, 0) != 0, value * weight, 0.0)
+        damaged |= outside
+        first_map += maps.tile_maps
+    if anywhere(damaged):
+        repaired = narrow(tl.sum(mean, 0)[None, :], x.dtype.element_ty)
+        first_map = _zero(maps)
+        while first_map < maps.count:
+            address, _, _, outside, _, _ = _read(x, site, maps, first_map, start)
+            tl.store(address, repaired, outside)
+            first_map += maps.tile_maps
+
+
+@triton.jit
+def _average_kernel(x, health, site, maps):
+    """One program per sample: a second one could not tell a repaired map from a healthy one."""
+    if _is_flagged(site):
+        health += tl.program_id(0).to(tl.int64) * maps.count
+        healthy = _mark_healthy_maps(x, health, site, maps)
+        tl.debug_barrier()
+        weight = tl.div_rn(1.0, tl.maximum(healthy, 1).to(tl.float32))
+        start = _zero(maps)
+        while start < maps.length:
+            _average_positions(x, health, site, maps, start, weight)
+            start += maps.tile_length
+
+
+def _maps(x: Tensor, one_row: bool) -> _Maps:
+    count, length = (1, x.shape[1]) if one_row else (x.shape[1], x.shape[2:].numel())
+    interleaved = output_layout(x) and count > 1
+    if interleaved:
+        tile_maps = min(triton.next_power_of_2(count), max(64, _TILE // triton.next_power_of_2(length)))
+    else:
+        tile_maps = _TILE // min(triton.next_power_of_2(length), _TILE)
+    wide = needs_wide_offsets(count * length)
+    return _Maps(
+        count, length, *map(tl.constexpr, (interleaved, one_row, tile_maps, _TILE // tile_maps, wide))
+    )
+
+
+def run_repair(x: Tensor, site: Site) -> None:
+    """Apply a map rule in place, to the samples that the site has flagged. `x` is dense in either layout."""
+    if not x.numel():
+        return
+    samples, channels = x.shape[:2]
+    if site.rule == "fmap_avg":
+        health = torch.empty(samples, channels, dtype=torch.int8, device=x.device)
+        _average_kernel[(samples,)](x, health, site_arguments(site), _maps(x, False), num_warps=_WARPS)
+    else:
+        maps = _maps(x, one_row=x.ndim == 2)
+        programs = min(triton.cdiv(maps.count, maps.tile_maps.value), _MOST_PROGRAMS_PER_SAMPLE)
+        _rescale_kernel[(samples, programs)](x, site_arguments(site), maps, num_warps=_WARPS)
