@@ -1,0 +1,81 @@
+"""From a decoded image to a model's input."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from rangetriton.errors import RangetritonError
+
+Preprocess = Callable[[Image.Image], torch.Tensor]
+
+MAX_SIDE = 8192
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Resize, keep the central `crop` share, scale to [0, 1] and normalise. The defaults are ImageNet's."""
+
+    size: tuple[int, int] = (224, 224)
+    crop: float = 0.875
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    interpolation: str = "bilinear"
+    crop_mode: str = "center"
+    channels: int = 3
+
+    def __post_init__(self) -> None:
+        if not all(0 < side <= MAX_SIDE for side in self.size):
+            raise RangetritonError(f"The image size must be 1 to {MAX_SIDE} pixels a side, not {self.size}.")
+        if not 0.1 <= self.crop <= 2:
+            raise RangetritonError(f"The crop is the share of the image kept, like 0.875, not {self.crop}.")
+        if self.channels not in (1, 3):
+            raise RangetritonError(f"Images have 1 or 3 channels, but the model takes {self.channels}.")
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            if len(values) not in (1, self.channels) or not all(map(math.isfinite, values)):
+                raise RangetritonError(f"The {name} needs one number, or one per channel, not {values}.")
+        if min(self.std) <= 0:
+            raise RangetritonError(f"The std must be positive, not {self.std}.")
+
+    @cached_property
+    def _resize(self) -> Callable[[Image.Image], torch.Tensor]:
+        from timm.data import create_transform
+
+        return create_transform(
+            self.size,
+            interpolation=self.interpolation,
+            crop_pct=self.crop - 1e-9,  # timm rounds size / crop down, and 224 / (224 / 232) must stay 232
+            crop_mode=self.crop_mode,
+            mean=self.mean,
+            normalize=False,
+        )
+
+    def __call__(self, image: Image.Image) -> torch.Tensor:
+        pixels = self._resize(image.convert("L") if self.channels == 1 else image).numpy()
+        # NumPy, because torch would start a team of OpenMP threads in every decoding thread.
+        mean, std = (np.array(values, np.float32)[:, None, None] for values in (self.mean, self.std))
+        return torch.from_numpy((np.ascontiguousarray(pixels) / np.float32(255) - mean) / std)
+
+    def __str__(self) -> str:
+        mean, std = (" ".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
+        height, width = self.size
+        return f"{height}×{width}, {self.interpolation}, crop {self.crop:.3g}, mean {mean}, std {std}"
+
+
+@dataclass(frozen=True)
+class NamedFunction:
+    """Preprocessing that is someone else's code: the user's function, or a hub model's image processor."""
+
+    name: str
+    function: Callable[[Image.Image], Any]
+
+    def __call__(self, image: Image.Image) -> torch.Tensor:
+        return torch.as_tensor(self.function(image))
+
+    def __str__(self) -> str:
+        return self.name

@@ -1,0 +1,199 @@
+"""The places that a model can come from, each with its own preprocessing and class names."""
+
+import importlib.util
+import json
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+import torchvision
+from torch import nn
+
+from rangetriton.errors import RangetritonError, choices
+from rangetriton.loading.checkpoints import load_weights, read_checkpoint, with_checkpoint
+from rangetriton.loading.files import first_line, read_text
+from rangetriton.loading.preprocessing import NamedFunction, Preprocessing
+
+
+@dataclass
+class Source:
+    """`processor` is the model's own preprocessing code, where `preprocessing` only approximates it."""
+
+    module: nn.Module
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    class_names: tuple[str, ...] | None = None
+    processor: NamedFunction | None = None
+
+
+def from_name(name: str, weights: Path | None, device: torch.device) -> Source:
+    if name.lower().endswith(".pt2"):
+        return _from_archive(Path(name), weights, device)
+    if re.fullmatch(r".+:[\w.]+", name):
+        return _from_function(name, weights)
+    if name in torchvision.models.list_models(torchvision.models):
+        return _from_torchvision(name, weights)
+    if Path(name).is_file() or Path(name).suffix in (".pt", ".pth", ".ckpt", ".safetensors", ".onnx"):
+        raise RangetritonError(
+            f"{name} is not a model name or a .pt2 archive. For a checkpoint, name its architecture "
+            f"and give the file as its weights: --model resnet50 --weights {name}"
+        )
+    if Path(name, "config.json").is_file() or ("/" in name and not name.startswith("timm/")):
+        return _from_repository(name, weights)
+    known = [f"timm/{model}" for model in timm.list_pretrained()]
+    registered = name.removeprefix("timm/")
+    if f"timm/{registered}" not in known and registered not in timm.list_models():
+        raise RangetritonError(f"Unknown model {name!r}. The closest are: {choices(name, known, most=4)}.")
+    return _from_timm(registered, weights)
+
+
+def named_object(name: str) -> Any:
+    """What `package.module:name` means, with the working folder importable as under `python -m`."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    module, _, attribute = name.rpartition(":")
+    try:
+        return pkgutil.resolve_name(f"{module.removesuffix('.py').replace('/', '.')}:{attribute}")
+    except Exception as error:
+        raise RangetritonError(
+            f"Cannot import {name} ({first_line(error)}). "
+            "Write package.module:function, for a module that is installed or in the working folder."
+        ) from error
+
+
+def _from_function(name: str, weights: Path | None) -> Source:
+    build = named_object(name)
+    try:
+        module = build if isinstance(build, nn.Module) else build()
+    except Exception as error:
+        raise RangetritonError(f"Calling {name}() failed ({first_line(error)}).") from error
+    if not isinstance(module, nn.Module):
+        raise RangetritonError(f"{name}() must return a torch.nn.Module, not {type(module).__name__}.")
+    if weights is not None:
+        load_weights(module, read_checkpoint(weights), weights)
+    return _timm_source(module) if hasattr(module, "pretrained_cfg") else Source(module)
+
+
+def _from_archive(path: Path, weights: Path | None, device: torch.device) -> Source:
+    from rangetriton.loading.archives import read_archive
+
+    module, example = read_archive(path, device)
+    if weights is not None:
+        load_weights(module, read_checkpoint(weights), weights)
+    _, channels, height, width = example.shape
+    grey: dict[str, Any] = {"mean": (0.449,), "std": (0.226,)} if channels == 1 else {}
+    return Source(module, Preprocessing((height, width), channels=channels, **grey))
+
+
+def _from_torchvision(name: str, weights: Path | None) -> Source:
+    if weights is None:
+        twins = timm.list_pretrained(f"{name}.*")
+        twin = next((model for model in twins if ".tv" in model), next(iter(twins), None))
+        hint = f", or use the pretrained timm/{twin}" if twin else ""
+        raise RangetritonError(f"torchvision's {name} needs a checkpoint: give one with --weights{hint}.")
+    state = read_checkpoint(weights)
+    options = {}
+    if name in ("googlenet", "inception_v3"):  # as torchvision builds them for its own weights
+        auxiliary = any("aux" in key.lower() for key in state)
+        options = {"transform_input": True, "init_weights": False, "aux_logits": auxiliary}
+    module = with_checkpoint(partial(torchvision.models.get_model, name, **options), state, weights)
+    published = list(torchvision.models.get_model_weights(name))
+    preset = next((w for w in published if w.url.endswith(f"/{weights.name}")), published[0]).transforms()
+    (side,), (resized,) = preset.crop_size, preset.resize_size
+    mean, std = tuple(preset.mean), tuple(preset.std)
+    return Source(module, Preprocessing((side, side), side / resized, mean, std, preset.interpolation.value))
+
+
+def _from_timm(name: str, weights: Path | None) -> Source:
+    build = partial(timm.create_model, name)
+    with _fetching(name):
+        if weights is None:
+            return _timm_source(build(pretrained=True))
+        return _timm_source(with_checkpoint(build, read_checkpoint(weights), weights))
+
+
+def _timm_source(module: Any) -> Source:
+    config = timm.data.resolve_model_data_config(module)
+    channels, height, width = config["input_size"]
+    preprocessing = Preprocessing(
+        (height, width),
+        config["crop_pct"],
+        tuple(config["mean"]),
+        tuple(config["std"]),
+        config["interpolation"],
+        config["crop_mode"],
+        channels,
+    )
+    names = module.pretrained_cfg.get("label_names")
+    return Source(module, preprocessing, tuple(names) if isinstance(names, list) else None)
+
+
+def _from_repository(name: str, weights: Path | None) -> Source:
+    """A hub repository, or a folder laid out like one, written by timm or by transformers."""
+    from huggingface_hub import hf_hub_download
+
+    local = Path(name).is_dir()
+    with _fetching(name):
+        path = Path(name, "config.json") if local else Path(hf_hub_download(name, "config.json"))
+        is_timm = "architecture" in json.loads(read_text(path, "model configuration"))
+    if is_timm:
+        return _from_timm(f"{'local-dir' if local else 'hf-hub'}:{name}", weights)
+    if importlib.util.find_spec("transformers") is None:
+        raise RangetritonError(f"{name} is a transformers model. Run `pip install transformers` first.")
+    with _fetching(name):
+        return _from_transformers(name, weights)
+
+
+def _from_transformers(name: str, weights: Path | None) -> Source:
+    from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification
+
+    def build(num_classes: int | None = None) -> nn.Module:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config.num_labels = num_classes or config.num_labels
+        return AutoModelForImageClassification.from_config(config, trust_remote_code=False)
+
+    module: Any
+    if weights is not None:
+        module = with_checkpoint(build, read_checkpoint(weights), weights)
+    else:
+        module, loading = AutoModelForImageClassification.from_pretrained(
+            name, trust_remote_code=False, weights_only=True, output_loading_info=True
+        )
+        if loading["missing_keys"]:
+            raise RangetritonError(
+                f"{name} is not a trained classifier: it has no {min(loading['missing_keys'])!r}."
+            )
+    processor: Callable[..., Any] = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    own = NamedFunction(type(processor).__name__, lambda image: processor(image)["pixel_values"][0])
+    mean, std = (tuple(getattr(processor, key)) for key in ("image_mean", "image_std"))
+    names = tuple(label for _, label in sorted(module.config.id2label.items()))
+    return Source(module, Preprocessing(mean=mean, std=std), None if names[0] == "LABEL_0" else names, own)
+
+
+@contextmanager
+def _fetching(name: str) -> Iterator[None]:
+    """Turn the many errors of the hub's client and the model libraries into a short one."""
+    from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundError
+
+    try:
+        yield
+    except RangetritonError:
+        raise
+    except RepositoryNotFoundError:
+        raise RangetritonError(
+            f"huggingface.co has no model {name!r}, or it is private. Check the name, or run `hf auth login`."
+        ) from None
+    except LocalEntryNotFoundError:
+        raise RangetritonError(
+            f"Cannot download {name}: huggingface.co is unreachable or refuses, and the model is not cached. "
+            "Check the network and HF_HUB_OFFLINE, or give a local checkpoint with --weights."
+        ) from None
+    except Exception as error:
+        raise RangetritonError(f"Cannot load the model {name} ({first_line(error)}).") from error
