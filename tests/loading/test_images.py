@@ -1,0 +1,83 @@
+import csv
+import shutil
+
+import pytest
+
+from rangetriton.errors import RangetritonError
+from rangetriton.loading import Classes, bundled_photos, images, load_images
+
+
+def labels_of(found):
+    return {sample.path.name: sample.label for sample in found.samples}
+
+
+def test_synset_folders_get_true_imagenet_labels(tmp_path, write_image):
+    write_image("n02172182/beetle.JPEG")
+    write_image("n01443537/deeper/goldfish.PNG")
+    assert labels_of(load_images(tmp_path, Classes.of_model(1000))) == {"beetle.JPEG": 305, "goldfish.PNG": 1}
+
+
+def test_real_photos_get_their_published_labels(data_folder):
+    photos = data_folder / "photos"
+    with (photos / "credits.csv").open(encoding="utf-8") as file:
+        published = {photos / row["file"]: int(row["label"]) for row in csv.DictReader(file)}
+    for table in (None, photos / "credits.csv"):
+        found = load_images(photos / "test", Classes.of_model(1000), table)
+        assert [s.label for s in found.samples] == [published[s.path] for s in found.samples]
+        assert len(found) == 500
+
+
+def test_flat_folder_has_no_labels(tmp_path, write_image):
+    write_image("a.jpg")
+    found = load_images(tmp_path, Classes(10))
+    assert labels_of(found) == {"a.jpg": None}
+    assert found.labelling is None
+
+
+@pytest.mark.parametrize(("outputs", "dog"), [(2, 1), (3, 2)])
+def test_clutter_is_passed_over_and_an_empty_class_keeps_its_place(tmp_path, write_image, outputs, dog):
+    write_image("ant/a.jpg")
+    write_image("dog/d.jpg")
+    write_image(".ipynb_checkpoints/a.jpg")
+    (tmp_path / "cat").mkdir()
+    (tmp_path / "dog/loop").symlink_to(tmp_path)
+    for junk in (".DS_Store", "ant/Thumbs.db", "ant/._a.jpg", "README.txt"):
+        (tmp_path / junk).write_bytes(b"junk")
+    found = load_images(tmp_path, Classes(outputs))
+    assert [sample.label for sample in found.samples] == [0, dog]
+    assert found.classes.names[dog] == "dog"
+
+
+def test_bad_folders_are_refused(tmp_path, write_image, monkeypatch):
+    with pytest.raises(RangetritonError, match="not a folder"):
+        load_images(tmp_path / "missing")
+    with pytest.raises(RangetritonError, match="holds no images"):
+        load_images(tmp_path)
+    write_image("cat/a.jpg")
+    write_image("stray.jpg")
+    with pytest.raises(RangetritonError, match=r"stray\.jpg lies outside"):
+        load_images(tmp_path, Classes(1))
+    (tmp_path / "cat/broken.jpg").write_bytes(b"")
+    with pytest.raises(RangetritonError, match=r"broken\.jpg"):
+        load_images(tmp_path)
+    monkeypatch.setattr(images, "MAX_IMAGES", 2)
+    with pytest.raises(RangetritonError, match="limit of 2 images"):
+        load_images(tmp_path)
+
+
+def test_overlap_is_found_by_content_and_a_split_has_none(tmp_path, write_image):
+    for number in range(6):
+        shutil.copy(write_image(f"a/{number}.png"), tmp_path / f"a/copy{number}.png")
+    shutil.copy(tmp_path / "a/0.png", write_image("b/own.png").with_name("renamed.png"))
+    first = load_images(tmp_path / "a")
+    assert load_images(tmp_path / "b").overlap(first) == 1
+    calibration, test = first.split()
+    assert (len(calibration), len(test), test.overlap(calibration)) == (6, 6, 0)
+
+
+def test_bundled_photos_are_the_same_each_time_and_share_no_photo():
+    calibration, test = bundled_photos()
+    assert (calibration, test) == bundled_photos()
+    assert {s.path for s in calibration.samples}.isdisjoint(s.path for s in test.samples)
+    assert len(set(test.digests)) == len(test)
+    assert min(test.samples[0].image().size) > 100

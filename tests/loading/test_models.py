@@ -1,0 +1,110 @@
+import sys
+
+import huggingface_hub
+import pytest
+import timm
+import torch
+import torchvision
+from PIL import Image
+from safetensors.torch import save_file
+
+from rangetriton.errors import RangetritonError
+from rangetriton.loading import load_model
+
+OWN_CODE = """
+import torch
+from torchvision.transforms.functional import to_tensor
+
+def build():
+    return torch.nn.Sequential(torch.nn.Conv2d(3, 7, 8), torch.nn.Dropout(), torch.nn.Flatten())
+
+def prepare(image):
+    return to_tensor(image.resize((8, 8)))
+
+def uneven(image):
+    return to_tensor(image)
+"""
+
+
+@pytest.fixture
+def photo(write_image):
+    with Image.open(write_image("photo.png", (301, 260))) as image:
+        return image.convert("RGB")
+
+
+@pytest.fixture
+def own_code(tmp_path, monkeypatch):
+    (tmp_path / "own_net.py").write_text(OWN_CODE)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+@pytest.mark.parametrize("version", ["IMAGENET1K_V1", "IMAGENET1K_V2"])
+def test_torchvision_name_gets_the_weights_and_their_preprocessing(tmp_path, photo, version):
+    published = torchvision.models.MobileNet_V2_Weights[version]
+    trained = torchvision.models.mobilenet_v2(num_classes=11)
+    torch.save(trained.state_dict(), path := tmp_path / published.url.rpartition("/")[2])
+    loaded = load_model("mobilenet_v2", path)
+    torch.testing.assert_close(loaded.module.state_dict(), trained.state_dict(), rtol=0, atol=0)
+    assert torch.equal(loaded.preprocess(photo), published.transforms()(photo))
+    assert loaded.classes.count == 11
+
+
+def test_timm_name_with_a_checkpoint_needs_no_hub(tmp_path, photo, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    trained = timm.create_model("test_resnet.r160_in1k", num_classes=4)
+    save_file(trained.state_dict(), path := tmp_path / "trained.safetensors")
+    loaded = load_model("timm/test_resnet.r160_in1k", path, dtype=torch.bfloat16)
+    own = timm.data.create_transform(**timm.data.resolve_model_data_config(trained))
+    assert torch.equal(loaded.preprocess(photo), own(photo))
+    assert torch.equal(loaded.module.fc.weight, trained.fc.weight.bfloat16())
+
+
+def test_transformers_model_brings_its_processor_and_names(tmp_path, photo):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8], depths=[1], id2label={0: "dog", 1: "cat"}
+    )
+    transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)
+    processor = transformers.ConvNextImageProcessor(size={"shortest_edge": 32})
+    processor.save_pretrained(tmp_path)
+    loaded = load_model(str(tmp_path))
+    assert loaded.classes.names == ("dog", "cat")
+    assert torch.equal(loaded.preprocess(photo), processor(photo, return_tensors="pt").pixel_values[0])
+
+
+@pytest.mark.usefixtures("own_code")
+def test_own_function_and_own_preprocessing(photo):
+    loaded = load_model("own_net:build", preprocess="own_net.py:prepare")
+    assert loaded.classes.count == 7
+    assert not any(layer.training for layer in loaded.module.modules())
+    plain = load_model("own_net:build", size=(8, 8), crop=1.0, mean=(0.0,), std=(1.0,))
+    assert torch.equal(plain.preprocess(photo.resize((8, 8))), loaded.preprocess(photo))
+
+
+@pytest.mark.usefixtures("own_code")
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("timm/resnet50.tv_inlk", {}, r"Unknown model.*timm/resnet50\.tv_in1k"),
+        ("resnet50", {}, r"needs a checkpoint.*timm/resnet50\.tv"),
+        ("best.pth", {}, "--weights best.pth"),
+        ("missing.pt2", {}, "not a file"),
+        ("own_net:absent", {}, "Cannot import own_net:absent"),
+        ("builtins:dict", {}, "must return a torch.nn.Module"),
+        ("own_net:build", {"size": (4, 4)}, "cannot run on a batch.*--image-size"),
+        ("own_net:build", {"std": (0.0,)}, "must be positive"),
+        ("own_net:build", {"preprocess": "own_net:uneven"}, "same size"),
+    ],
+)
+def test_mistakes_are_explained(name, options, message):
+    with pytest.raises(RangetritonError, match=message):
+        load_model(name, **options)
+
+
+@pytest.mark.parametrize("name", ["timm/test_resnet.r160_in1k", "microsoft/resnet-50"])
+def test_unreachable_hub(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(RangetritonError, match=r"unreachable.*--weights"):
+        load_model(name)
