@@ -1,0 +1,122 @@
+"""Everything that decides a campaign's table."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from rangetriton.campaigns.fault_model import FaultModel, Faults, parts_of, probability, whole_number
+from rangetriton.errors import RangetritonError
+from rangetriton.rules import rule_named
+
+ENGINES = ("compiled", "eager")
+DEFAULT_TRIALS = 1000
+MOST_TRIALS = 10**10
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the user asked for. With a `precision` or an `upper_limit`, `trials` is a cap or None."""
+
+    faults: tuple[Faults, ...]
+    rules: tuple[str, ...]
+    trials: int | None
+    seed: int
+    engine: str
+    precision: float | None = None
+    upper_limit: float | None = None
+    on_alarm: str = "continue"
+
+    @classmethod
+    def checked(
+        cls,
+        faults: FaultModel,
+        rules: str | Sequence[str],
+        trials: int | None,
+        seed: int,
+        engine: str,
+        precision: float | None = None,
+        upper_limit: float | None = None,
+        on_alarm: str = "continue",
+    ) -> "Settings":
+        names = tuple(dict.fromkeys(map(rule_named, [rules] if isinstance(rules, str) else rules)))
+        if not names:
+            raise RangetritonError("A campaign needs at least one rule, such as 'monitor'.")
+        if engine not in ENGINES:
+            raise RangetritonError(f"Unknown engine {engine!r}. Choose 'compiled' or 'eager'.")
+        if on_alarm not in ("continue", "retry"):
+            raise RangetritonError(f"A campaign's on_alarm is 'continue' or 'retry', not {on_alarm!r}.")
+        if precision is not None and upper_limit is not None:
+            raise RangetritonError("Ask for either a precision or an upper limit, not both.")
+        if trials is None and precision is None and upper_limit is None:
+            trials = DEFAULT_TRIALS
+        return cls(
+            parts_of(faults),
+            names,
+            None if trials is None else whole_number("trials", trials, 1, MOST_TRIALS),
+            whole_number("seed", seed, 0, 2**63 - 1),
+            engine,
+            None if precision is None else probability("precision", precision),
+            None if upper_limit is None else probability("upper_limit", upper_limit),
+            on_alarm,
+        )
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Settings":
+        faults = [Faults(**known_fields(Faults, part)) for part in stored["faults"]]
+        return cls.checked(**known_fields(cls, stored) | {"faults": faults})
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What the campaign ran on. `model`, `bounds` and `data` are digests."""
+
+    model: str
+    bounds: str
+    data: str
+    samples: int
+    labelled: bool  # if not, the fault-free answers are the truth
+    judge: str
+    dtype: str
+
+
+@dataclass(frozen=True)
+class FaultedLayer:
+    """A layer that faults could hit, with its number of weights, or of outputs for one sample."""
+
+    target: str
+    name: str
+    elements: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The content of a campaign's JSON file."""
+
+    settings: Settings
+    subject: Subject
+    layers: tuple[FaultedLayer, ...]
+    sites: tuple[str, ...]
+    never_injected: float  # the share of the model's parameters outside the weights of `layers`
+    alpha: float  # of each interval; below 0.05 if the campaign could stop early
+    environment: dict[str, str]  # versions and device
+    complete: bool = False
+    goal_met: bool | None = None  # whether the precision was reached or the upper limit decided
+    seconds: float = 0.0  # of the run that finished the campaign
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Manifest":
+        nested = {
+            "settings": Settings.from_dict(stored["settings"]),
+            "subject": Subject(**known_fields(Subject, stored["subject"])),
+            "layers": tuple(FaultedLayer(**known_fields(FaultedLayer, layer)) for layer in stored["layers"]),
+            "sites": tuple(stored["sites"]),
+            "alpha": probability("alpha", stored["alpha"]),
+        }
+        return cls(**known_fields(cls, stored) | nested)
+
+
+def known_fields(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:
+    return {field.name: stored[field.name] for field in fields(kind) if field.name in stored}
