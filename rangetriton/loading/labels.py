@@ -71,8 +71,8 @@ class Classes:
         found = {label: self._named(label) for label in used}
         if all(len(positions) == 1 for positions in found.values()):
             return self, {label: min(positions) for label, positions in found.items()}, "by class name"
-        if all(re.fullmatch(r"\d{1,9}(\.0*)?", label) for label in used):
-            numbers = {label: int(float(label)) for label in used}
+        numbers = {label: int(float(label)) for label in used if re.fullmatch(r"\d{1,9}(\.0*)?", label)}
+        if len(numbers) == len(used):
             if (highest := max(numbers.values())) >= self.count:
                 raise RangetritonError(
                     f"The label {highest} is out of range: the model's classes are 0 to {self.count - 1}. "
@@ -88,7 +88,8 @@ class Classes:
                 f"The data has {len(used)} classes ({choices('', sorted(used), most=4)}) and the model "
                 f"{self.count} unnamed outputs. List their names in a --classes file, or pass --no-labels."
             )
-        label = min(label for label, positions in found.items() if len(positions) != 1)
+        unmatched = {label for label, positions in found.items() if len(positions) != 1}
+        label = min(unmatched - numbers.keys() or unmatched)
         problem = "could be several classes" if found[label] else "is not a class"
         candidates = [self.names[position] for position in sorted(found[label])] or self.names
         raise RangetritonError(

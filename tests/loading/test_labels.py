@@ -30,6 +30,7 @@ def test_numbers_are_positions_unless_they_are_the_class_names():
         (Classes(3), {"1", "3"}, "3 is out of range"),
         (Classes(3), {"cat", "dog"}, "2 classes.*3 unnamed outputs"),
         (Classes(2, ("cat", "dog")), {"cat", "cow"}, "'cow' is not a class"),
+        (Classes(2, ("cat", "dog")), {"0", "1", "N/A"}, "'N/A' is not a class"),
         (Classes.of_model(1000), {"maillot"}, "'maillot' could be several"),
     ],
 )
