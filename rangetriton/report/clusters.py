@@ -1,0 +1,127 @@
+"""Classes grouped by vulnerability, from a dict or a small file."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rangetriton.errors import RangetritonError, choices
+
+LARGEST_FILE = 1 << 20
+MOST_CLUSTERS = 20
+EVERY_OTHER_CLASS = "*"
+
+# Typed files put a colon after the cluster's name; spreadsheets use commas, semicolons or tabs, and quotes.
+_CELL = re.compile(r'"((?:[^"]|"")*)"|([^,;:\t\s][^,;:\t]*)')
+
+# Where a cluster was written (for messages), its name, and its classes.
+_Entry = tuple[str, str, Iterable[str | int]]
+
+
+@dataclass(frozen=True)
+class Clusters:
+    """Every class's cluster. `names` runs from the most vulnerable cluster to the least."""
+
+    names: tuple[str, ...]
+    of_class: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        if not 2 <= len(self.names) <= MOST_CLUSTERS:
+            raise RangetritonError(
+                f"Severity needs 2 to {MOST_CLUSTERS} clusters, most vulnerable first; got {len(self.names)}."
+            )
+        if not all(0 <= cluster < len(self.names) for cluster in self.of_class):
+            raise RangetritonError("A class belongs to a cluster that does not exist.")
+
+    @classmethod
+    def from_dict(cls, clusters: Mapping[str, Iterable[str | int]], class_names: Sequence[str]) -> "Clusters":
+        """From `{cluster: classes}`, most vulnerable first. A class is a name, a number, or "*" for the rest."""
+        return cls(*_assign([("", name, members) for name, members in clusters.items()], class_names))
+
+    @classmethod
+    def load(cls, path: str | Path, class_names: Sequence[str]) -> "Clusters":
+        """From lines of `cluster: class, class`, a spreadsheet's rows of the same, or the dict as `.json`."""
+        path = Path(path)
+        try:
+            if path.stat().st_size > LARGEST_FILE:
+                raise RangetritonError(f"A cluster file holds at most {LARGEST_FILE >> 20} MiB.")
+            text = path.read_text(encoding="utf-8-sig")
+            entries = _json_entries(text) if path.suffix.lower() == ".json" else _line_entries(text)
+            return cls(*_assign(list(entries), class_names))
+        except UnicodeDecodeError:
+            raise RangetritonError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        except (OSError, ValueError, RecursionError) as error:
+            raise RangetritonError(f"Cannot read the clusters in {path}. {error}") from None
+
+    def is_critical(self, truth: int, predicted: int) -> bool:
+        """Whether the answer lies in a less vulnerable cluster than the truth."""
+        return self.of_class[predicted] > self.of_class[truth]
+
+
+def _json_entries(text: str) -> Iterator[_Entry]:
+    pairs = json.loads(text, object_pairs_hook=tuple)  # a dict would hide a repeated cluster
+    if not isinstance(pairs, tuple):
+        raise RangetritonError('Write one object, such as {"people": ["pedestrian"], "other": ["*"]}.')
+    return (("", name, members) for name, members in pairs)
+
+
+def _line_entries(text: str) -> Iterator[_Entry]:
+    for number, line in enumerate(text.splitlines(), 1):
+        cells = [(quoted.replace('""', '"') or bare).strip() for quoted, bare in _CELL.findall(line)]
+        cells = [cell for cell in cells if cell]
+        is_header = len(cells) > 1 and cells[0].lower() == "cluster" and cells[1].lower().startswith("class")
+        if cells and not cells[0].startswith("#") and not is_header:
+            yield f"Line {number}: ", cells[0], cells[1:]
+
+
+def _spelling(name: str | int) -> str:
+    return " ".join(str(name).casefold().replace("_", " ").split())
+
+
+def _assign(entries: list[_Entry], class_names: Sequence[str]) -> tuple[tuple[str, ...], tuple[int, ...]]:
+    """The clusters' names and each class's cluster, once every class is known to be named exactly once."""
+    by_name = defaultdict(list)
+    for index, class_name in enumerate(class_names):
+        by_name[_spelling(class_name)].append(index)
+    numbers = {str(index): [index] for index in range(len(class_names))}
+    rest = len(class_names)
+    known = numbers | by_name | {EVERY_OTHER_CLASS: [rest]}
+
+    names: list[str] = []
+    cluster_of: dict[int, int] = {}
+    for where, name, members in entries:
+        if name in names:
+            raise RangetritonError(f"{where}Cluster {name!r} is repeated. List all its classes in one place.")
+        names.append(name)
+        listed = list(members) if isinstance(members, Iterable) and not isinstance(members, str) else [members]
+        if not listed:
+            raise RangetritonError(
+                f"{where}Cluster {name!r} has no class. Write `cluster: class, class`; start a comment with #."
+            )
+        for member in listed:
+            is_number = isinstance(member, int)
+            matches = (numbers if is_number else known).get(_spelling(member), [])
+            if not matches:
+                raise RangetritonError(
+                    f"{where}Unknown class {member!r} in cluster {name!r}. "
+                    f"The classes are: {choices(str(member), class_names)}."
+                )
+            if len(matches) > 1:
+                raise RangetritonError(f"{where}Classes {matches} are all called {member!r}. Give the number.")
+            if matches[0] in cluster_of:
+                raise RangetritonError(
+                    f"{where}Class {member!r} is repeated in cluster {name!r}: "
+                    f"it is already in {names[cluster_of[matches[0]]]!r}. Keep one."
+                )
+            cluster_of[matches[0]] = len(names) - 1
+
+    missing = [name for index, name in enumerate(class_names) if index not in cluster_of]
+    if missing and rest not in cluster_of:
+        raise RangetritonError(
+            f"Classes in no cluster: {choices(missing[0], missing)}. "
+            f"Add them, or put {EVERY_OTHER_CLASS} in the cluster that takes all other classes."
+        )
+    of_class = (cluster_of[index if index in cluster_of else rest] for index in range(len(class_names)))
+    return tuple(map(str, names)), tuple(of_class)

@@ -1,0 +1,235 @@
+"""The stored form of an evaluation: `results.json`, from which the whole report can be drawn again.
+
+Every later release must open what this one writes. A new field needs a default; any other change needs a
+new `formats.VERSION`.
+"""
+
+import base64
+from pathlib import Path
+from typing import Annotated, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, ValidationError, model_validator
+
+from rangetriton.campaigns import Difference, Estimate, formats
+from rangetriton.campaigns.comparison import UNEXPLAINED
+from rangetriton.campaigns.settings import Manifest
+from rangetriton.errors import RangetritonError
+from rangetriton.faults import Flip
+from rangetriton.report.clusters import Clusters
+from rangetriton.report.requirements import Requirements
+
+Rate = Annotated[Estimate, PlainSerializer(Estimate.to_dict)]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Confusion(Record):
+    truth: str
+    predicted: str
+    count: int
+
+
+class Severity(Record):
+    """One rule's SDCs by cluster. `matrix[i][j]` counts those from cluster i to cluster j."""
+
+    matrix: list[list[int]]
+    critical: Rate  # of all trials
+    critical_share: Rate  # of the SDCs
+    frequent: list[Confusion]  # the most frequent critical confusions
+
+
+class RuleSummary(Record):
+    """One rule in one campaign. The names are those of `Rates` and `Healthy`."""
+
+    sdc: Rate
+    due: Rate
+    oob: Rate
+    sdc_and_oob: Rate
+    sdc_and_ib: Rate
+    sdc_given_oob: Rate
+    sdc_given_ib: Rate
+    due_given_oob: Rate
+    msb_given_sdc: Rate
+    msb_given_due: Rate
+    precision: Rate
+    recall: Rate
+    availability: Rate
+    alarms: Rate
+    changed: Rate
+    accuracy: Rate | None
+    changes: dict[str, float] = {}
+    sdc_by_layer: dict[str, Rate] = {}  # like sdc_by_bit, only where a trial has one flip
+    sdc_by_bit: dict[int, Rate] = {}
+    severity: Severity | None = None
+
+
+class CampaignSummary(Record):
+    """`folder` holds the trial table. It is relative to `results.json`, or None if the trials were not kept."""
+
+    label: str
+    folder: str | None
+    manifest: Manifest
+    rules: dict[str, RuleSummary] = Field(min_length=1)
+
+    @property
+    def trials(self) -> int:
+        return next(iter(self.rules.values())).sdc.total
+
+    @property
+    def unprotected(self) -> RuleSummary | None:
+        """The figures under `monitor`, unless a retry protected it."""
+        return None if self.manifest.settings.on_alarm == "retry" else self.rules.get("monitor")
+
+
+class EnginePair(Record):
+    compiled: Rate
+    eager: Rate
+
+
+class ComparisonSummary(Record):
+    """The same flips through both engines. `differences` lists the first few, unexplained ones first."""
+
+    label: str
+    compared: int
+    sdc: dict[str, EnginePair]
+    due: dict[str, EnginePair]
+    causes: dict[str, int]
+    differences: list[Difference]
+
+    @property
+    def unexplained(self) -> int:
+        return self.causes.get(UNEXPLAINED, 0)
+
+
+class SiteRange(Record):
+    name: str
+    low: float
+    high: float
+
+
+class Calibration(Record):
+    """The bounds, and where they came from. None means unknown."""
+
+    sites: list[SiteRange]
+    margin: float | None = None
+    samples: int | None = None
+    overlap: int | None = None  # test samples that were also calibration samples
+
+
+class Timing(Record):
+    """Milliseconds per batch."""
+
+    label: str
+    median: float = Field(gt=0)
+    fastest: float
+    slowest: float
+
+
+class Cost(Record):
+    """`method` says exactly what was timed."""
+
+    method: str
+    unprotected: Timing
+    protected: Timing
+
+
+class FeatureMap(Record):
+    """A small matrix, as base64 of little-endian float32: JSON has no NaN or Inf."""
+
+    shape: tuple[int, int]
+    data: str
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> Self:
+        return cls(shape=values.shape, data=base64.b64encode(values.astype("<f4").tobytes()).decode())
+
+    @property
+    def values(self) -> np.ndarray:
+        return np.frombuffer(base64.b64decode(self.data), "<f4").reshape(self.shape)
+
+    @model_validator(mode="after")
+    def _decodes(self) -> Self:
+        if not self.values.size:
+            raise ValueError("the feature map is empty")
+        return self
+
+
+class TrialView(Record):
+    """What one rule made of the example trial."""
+
+    map: FeatureMap
+    outcome: str
+    answer: str | None
+
+
+class ExampleTrial(Record):
+    """One real trial, at the first site that it drove out of bounds. `part` says which slice is shown."""
+
+    campaign: str
+    trial: int
+    sample: int
+    flips: list[Flip]
+    site: SiteRange
+    part: str
+    healthy: TrialView
+    rules: dict[str, TrialView]
+
+
+class Setup(Record):
+    """How the evaluation was made. `details` are further lines for the report, such as the preprocessing."""
+
+    model: str
+    data: str
+    command: str | None = None
+    details: dict[str, str] = {}
+
+
+class Evaluation(Record):
+    """All the evidence about one model. Verdicts are not stored: they follow from it and the requirements."""
+
+    setup: Setup
+    created: str
+    calibration: Calibration
+    campaigns: list[CampaignSummary] = Field(min_length=1)
+    requirements: Requirements | None = None  # None: the user gave none, and the defaults apply
+    class_names: list[str] = []
+    clusters: Clusters | None = None
+    comparisons: list[ComparisonSummary] = []
+    cost: Cost | None = None
+    weight_bits: list[float] = []  # the share of weights with each bit set, from bit 0
+    example: ExampleTrial | None = None
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        labels = [campaign.label for campaign in self.campaigns]
+        if len(set(labels)) < len(labels):
+            raise ValueError(f"two campaigns have the same label: {labels}")
+        if self.requirements:
+            self.requirements.failure_probabilities(labels)
+        return self
+
+    @property
+    def rules(self) -> list[str]:
+        """The rules that every campaign ran."""
+        return [rule for rule in self.campaigns[0].rules if all(rule in c.rules for c in self.campaigns)]
+
+    def requiring(self, requirements: Requirements) -> Self:
+        """The same evidence, to be judged by other thresholds."""
+        requirements.failure_probabilities([campaign.label for campaign in self.campaigns])
+        return self.model_copy(update={"requirements": requirements})
+
+    def save(self, path: str | Path) -> None:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        formats.write_document(Path(path), "evaluation", self.model_dump(mode="json"))
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        try:
+            return cls.model_validate(formats.read_document(Path(path), "evaluation"))
+        except ValidationError as error:
+            first = error.errors()[0]
+            field = ".".join(map(str, first["loc"])) or "its content"
+            raise RangetritonError(f"{path} is damaged at {field}: {first['msg']}.") from None

@@ -1,0 +1,85 @@
+"""How harmful the silent corruptions are, and the risk that follows."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rangetriton.campaigns import CampaignResult, Estimate
+from rangetriton.errors import RangetritonError
+from rangetriton.report.clusters import Clusters
+from rangetriton.report.record import CampaignSummary, Confusion, Evaluation, RuleSummary, Severity
+
+FREQUENT_CONFUSIONS = 10
+
+
+def severity(result: CampaignResult, rule: str, clusters: Clusters, class_names: Sequence[str]) -> Severity:
+    """The rule's cluster confusion matrix, its critical SDCs and the most frequent of those."""
+    sdc, confusions = result[rule].sdc, result.confusions(rule)
+    if confusions.total() != sdc.count:
+        raise RangetritonError("Severity needs a classifier: this campaign's trials have no predicted class.")
+    matrix = [[0] * len(clusters.names) for _ in clusters.names]
+    critical: Counter[tuple[int, int]] = Counter()
+    for (truth, predicted), count in sorted(confusions.items()):
+        if max(truth, predicted) >= len(clusters.of_class):
+            raise RangetritonError(f"Class {max(truth, predicted)} is in no cluster. Name all the classes.")
+        matrix[clusters.of_class[truth]][clusters.of_class[predicted]] += count
+        if clusters.is_critical(truth, predicted):
+            critical[truth, predicted] = count
+    return Severity(
+        matrix=matrix,
+        critical=Estimate.of(critical.total(), sdc.total, result.manifest.alpha),
+        critical_share=Estimate.of(critical.total(), sdc.count, result.manifest.alpha),
+        frequent=[
+            Confusion(truth=class_names[truth], predicted=class_names[predicted], count=count)
+            for (truth, predicted), count in critical.most_common(FREQUENT_CONFUSIONS)
+        ],
+    )
+
+
+def with_clusters(evaluation: Evaluation, clusters: Clusters, folder: str | Path) -> Evaluation:
+    """The evaluation under other clusters, counted again from the trials stored beside it in `folder`."""
+
+    def recounted(campaign: CampaignSummary) -> CampaignSummary:
+        if campaign.folder is None:
+            raise RangetritonError(f"New clusters need the trials of {campaign.label}, which were not kept.")
+        result = CampaignResult.load(Path(folder, campaign.folder))
+        stored, found = campaign.manifest, result.manifest
+        if (stored.settings, stored.subject) != (found.settings, found.subject):
+            raise RangetritonError(f"{Path(folder, campaign.folder)} holds another campaign. Evaluate again.")
+        rules = {
+            rule: own.model_copy(update={"severity": severity(result, rule, clusters, evaluation.class_names)})
+            for rule, own in campaign.rules.items()
+        }
+        return campaign.model_copy(update={"rules": rules})
+
+    campaigns = [recounted(campaign) for campaign in evaluation.campaigns]
+    return evaluation.model_copy(update={"campaigns": campaigns, "clusters": clusters})
+
+
+@dataclass(frozen=True)
+class Risk:
+    """The chance of a critical SDC in one inference, with its 95% interval."""
+
+    rate: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.rate:.1e} ({self.low:.1e} to {self.high:.1e})" if self.rate else f"< {self.high:.1e}"
+
+
+def risk(evaluation: Evaluation, rule: str, failure_probability: Mapping[str, float]) -> Risk:
+    """The sum over the campaigns of P_failure × p(sdc) × severity. Without clusters every SDC is critical."""
+    rate = low = high = 0.0
+    for campaign in evaluation.campaigns:
+        harmful = _harmful(campaign.rules[rule])
+        # The terms share the 5% among them, so that the interval of their sum still holds.
+        term = Estimate.of(harmful.count, harmful.total, campaign.manifest.alpha / len(evaluation.campaigns))
+        weight = failure_probability[campaign.label]
+        rate, low, high = rate + weight * term.rate, low + weight * term.low, high + weight * term.high
+    return Risk(rate, low, high)
+
+
+def _harmful(summary: RuleSummary) -> Estimate:
+    return summary.severity.critical if summary.severity else summary.sdc
