@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -170,19 +170,7 @@ class CampaignResult(Mapping[str, Rates]):
                 return
             raise RangetritonError(f"{folder} already holds another campaign. Choose another folder.")
         folder.mkdir(parents=True, exist_ok=True)
-        self.write(folder)
-
-    def write(self, folder: Path) -> None:
-        """Write the three files, the manifest last."""
-        with formats.replacing(folder / formats.HEALTHY) as draft:
-            pq.write_table(self.samples, draft)
-        with (
-            formats.replacing(folder / formats.TRIALS) as draft,
-            pq.ParquetWriter(draft, formats.TRIAL_SCHEMA, compression="zstd") as writer,
-        ):
-            for rows in self.scan():
-                writer.write_batch(rows)
-        formats.write_document(folder / formats.MANIFEST, "campaign", self.manifest.to_dict())
+        write_campaign(folder, self.manifest, self.samples, self.scan())
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "CampaignResult":
@@ -243,6 +231,21 @@ class _MissingRule(RangetritonError, KeyError):
 
 def flips_of(row: dict[str, Any]) -> list[Flip]:
     return [Flip(f["target"], f["layer"], tuple(f["index"]), f["bit"], call=f["call"]) for f in row["flips"]]
+
+
+def write_campaign(
+    folder: Path, manifest: Manifest, samples: pa.Table, trials: Iterable[pa.RecordBatch]
+) -> None:
+    """Write the three files, the manifest last."""
+    with formats.replacing(folder / formats.HEALTHY) as draft:
+        pq.write_table(samples, draft)
+    with (
+        formats.replacing(folder / formats.TRIALS) as draft,
+        pq.ParquetWriter(draft, formats.TRIAL_SCHEMA, compression="zstd") as writer,
+    ):
+        for rows in trials:
+            writer.write_batch(rows)
+    formats.write_document(folder / formats.MANIFEST, "campaign", manifest.to_dict())
 
 
 def read_manifest(folder: Path) -> Manifest:

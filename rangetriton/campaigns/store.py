@@ -1,0 +1,121 @@
+"""The folder of a running campaign. Each finished piece of work is a file, so a kill loses only the next."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import filelock
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from rangetriton.campaigns import formats
+from rangetriton.campaigns.results import read_manifest, read_tables, write_campaign
+from rangetriton.campaigns.settings import Manifest
+from rangetriton.errors import RangetritonError
+
+_OTHER = {
+    "model": "another model",
+    "bounds": "other bounds",
+    "data": "other data, or the same in another order",
+}
+
+
+def mismatch(stored: object, wanted: object) -> str | None:
+    """The first field in which two `Subject`s or two `Settings` differ, in words."""
+    for name, value in vars(stored).items():
+        if value != getattr(wanted, name):
+            return _OTHER.get(name, f"{name}={value!r}, not {getattr(wanted, name)!r}")
+    return None
+
+
+class Store:
+    """Opens a folder for the campaign in `manifest`, or refuses it if it holds another."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder, self.manifest = folder, manifest
+        self._parts = folder / formats.PARTS
+        self._lock = filelock.FileLock(self._parts / "lock", timeout=0)
+        self._check()
+        if self.manifest.complete:
+            return
+        try:
+            self._parts.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+            formats.write_document(folder / formats.MANIFEST, "campaign", manifest.to_dict())
+        except filelock.Timeout:
+            raise RangetritonError(f"Another campaign is running in {folder}.") from None
+        except OSError as error:
+            raise RangetritonError(f"Cannot write to {folder} ({error}). Choose another folder.") from None
+
+    def _check(self) -> None:
+        if not (self.folder / formats.MANIFEST).exists():
+            for path in (
+                self.folder / formats.TRIALS,
+                self.folder / formats.HEALTHY,
+                *self._parts.glob("*.*"),
+            ):
+                if path.exists():
+                    raise RangetritonError(f"{path} belongs to no campaign here. Choose another folder.")
+            return
+        stored = read_manifest(self.folder)
+        other = mismatch(stored.subject, self.manifest.subject) or mismatch(
+            stored.settings, self.manifest.settings
+        )
+        if other:
+            raise RangetritonError(
+                f"{self.folder} holds a campaign made with {other}. Choose another folder, or delete this one."
+            )
+        if stored.complete:
+            self.manifest = stored
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def add_healthy(self, rows: pa.Table) -> None:
+        self._add("healthy", "sample", rows)
+
+    def add_trials(self, rows: pa.Table) -> None:
+        self._add("trials", "trial", rows)
+
+    def healthy(self) -> pa.Table:
+        if self.manifest.complete:
+            return read_tables([self.folder / formats.HEALTHY], formats.HEALTHY_SCHEMA)
+        return read_tables(self._pieces("healthy", 0, np.inf), formats.HEALTHY_SCHEMA).sort_by("sample")
+
+    def trials_between(self, start: int, stop: int, columns: list[str]) -> pa.Table:
+        """Some columns of the finished trials from `start` up to `stop`, in no order."""
+        schema = pa.schema([formats.TRIAL_SCHEMA.field(name) for name in columns])
+        wanted = (pc.field("trial") >= start) & (pc.field("trial") < stop)
+        tables = [read_tables([path], schema).filter(wanted) for path in self._pieces("trials", start, stop)]
+        return pa.concat_tables([schema.empty_table(), *tables])
+
+    def finish(self, trials: int, window: int, goal_met: bool | None, seconds: float) -> None:
+        """Merge the pieces into the final tables, `window` trials at a time."""
+
+        def in_order() -> Iterator[pa.RecordBatch]:
+            for start in range(0, trials, window):
+                rows = self.trials_between(start, min(start + window, trials), formats.TRIAL_SCHEMA.names)
+                yield from rows.sort_by("trial").combine_chunks().to_batches()
+
+        finished = replace(self.manifest, complete=True, goal_met=goal_met, seconds=seconds)
+        write_campaign(self.folder, finished, self.healthy(), in_order())
+        self.manifest = finished
+        self.close()
+        shutil.rmtree(self._parts)
+
+    def _add(self, kind: str, key: str, rows: pa.Table) -> None:
+        if len(rows):
+            span = pc.min_max(rows[key]).as_py()
+            with formats.replacing(
+                self._parts / f"{kind}-{span['min']:011}-{span['max']:011}.parquet"
+            ) as draft:
+                pq.write_table(rows, draft)
+
+    def _pieces(self, kind: str, start: int, stop: float) -> list[Path]:
+        spans = {path: path.stem.split("-")[1:] for path in self._parts.glob(f"{kind}-*.parquet")}
+        return sorted(
+            path for path, (first, last) in spans.items() if int(first) < stop and int(last) >= start
+        )
