@@ -1,4 +1,8 @@
-"""Operands as kernels take them: nested tuples, in which `None` and `constexpr` fields select the code."""
+"""Operands as kernels take them: nested tuples, in which `None` and `constexpr` fields select the code.
+
+Triton 3.6 cannot compare a tuple that holds None or a string with None, so an absent site or
+normalisation is a tuple of absent fields.
+"""
 
 from typing import NamedTuple
 
@@ -6,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rangetriton.kernels.operands import Norm, Site, Tail
+from rangetriton.kernels.operands import Site, Tail
 
 MAP_RULES = ("fmap_rescale", "fmap_avg")
 
@@ -32,11 +36,19 @@ def pointer(row):
 
 
 class SiteArguments(NamedTuple):
-    low: Row
-    high: Row
-    flags: Row
-    per_channel: tl.constexpr
-    rule: tl.constexpr
+    low: Row | None = None
+    high: Row | None = None
+    flags: Row | None = None
+    per_channel: tl.constexpr | None = None
+    rule: tl.constexpr | None = None
+
+
+class NormArguments(NamedTuple):
+    mean: Tensor | None = None
+    variance: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    eps: float | None = None
 
 
 class FlipArguments(NamedTuple):
@@ -46,22 +58,27 @@ class FlipArguments(NamedTuple):
 
 class TailArguments(NamedTuple):
     flips: FlipArguments | None
-    norm: Norm | None
+    norm: NormArguments
     scale: Tensor | None
     activation: tl.constexpr
     slope: float
-    site: SiteArguments | None
+    site: SiteArguments
     site_on_input: tl.constexpr
+
+
+def constants(fields: NamedTuple) -> NamedTuple:
+    """The same named tuple, with every field fixed when the kernel is compiled."""
+    return fields._make(map(tl.constexpr, fields))
 
 
 def has_map_rule(site: Site | None) -> bool:
     return site is not None and site.rule in MAP_RULES
 
 
-def site_arguments(site: Site | None) -> SiteArguments | None:
+def site_arguments(site: Site | None) -> SiteArguments:
     """Under a map rule the site only detects: `run_repair` does the rest."""
     if site is None:
-        return None
+        return SiteArguments()
     per_channel = site.limits.shape[1] > 1
     limits = site.limits.contiguous() if per_channel and site.limits.stride(1) != 1 else site.limits
     if not site.flags.is_contiguous():
@@ -76,22 +93,22 @@ def site_arguments(site: Site | None) -> SiteArguments | None:
     )
 
 
-def _vector(tensor: Tensor | None) -> Tensor | None:
+def dense_vector(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
 def tail_arguments(tail: Tail) -> TailArguments:
     """Everything `apply_tail` needs but the residual, which each kernel loads in its own way."""
-    flips, norm = None, tail.norm
+    flips, norm = None, NormArguments()
     if tail.flips is not None and tail.flips.entries.numel():
         flips = FlipArguments(*(_row(table.contiguous()) for table in tail.flips))
-    if norm is not None:
-        mean, variance = norm.mean.contiguous(), norm.variance.contiguous()
-        norm = Norm(mean, variance, _vector(norm.weight), _vector(norm.bias), float(norm.eps))
+    if tail.norm is not None:
+        mean, variance, weight, bias = map(dense_vector, tail.norm[:4])
+        norm = NormArguments(mean, variance, weight, bias, float(tail.norm.eps))
     return TailArguments(
         flips,
         norm,
-        _vector(tail.scale),
+        dense_vector(tail.scale),
         tl.constexpr(tail.activation),
         float(tail.slope),
         site_arguments(tail.site),

@@ -1,26 +1,69 @@
 """The tail as a pass of its own, over a layer output that a library computed."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rangetriton.kernels.arguments import has_map_rule, tail_arguments
-from rangetriton.kernels.layout import as_layout, needs_wide_offsets, output_layout, vector_width
+from rangetriton.kernels.arguments import dense_vector, has_map_rule, tail_arguments
+from rangetriton.kernels.layout import (
+    MOST_TILE_CHANNELS,
+    as_layout,
+    needs_wide_offsets,
+    output_layout,
+    vector_width,
+)
 from rangetriton.kernels.operands import Tail
 from rangetriton.kernels.repair import run_repair
-from rangetriton.kernels.tail import Tile, apply_tail
+from rangetriton.kernels.tail import (
+    Tile,
+    activation_input,
+    after_site,
+    anywhere,
+    apply_tail,
+    site_input,
+    suspects,
+    with_bias,
+)
 
 _TILE_BYTES = 8192
-# Triton loads a per-channel vector shorter than the thread count straight into the tile's layout.
-# A longer one would go through shared memory.
-_MOST_CHANNELS = 64
+_PARTS = tl.constexpr(4)
+
+
+class _Matrix(NamedTuple):
+    """The tensor as a dense matrix."""
+
+    rows: tl.tensor
+    columns: tl.tensor
+    channels: tl.tensor
+    positions: tl.tensor
+
+
+@triton.jit
+def _place(matrix, first_row, first_column, ROW: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """The offsets of a tile, and what they mean where a `ROW` is one position, one map or one sample."""
+    row = first_row + tl.arange(0, ROWS)[:, None]
+    column = first_column + tl.arange(0, COLUMNS)[None, :]
+    has_row, has_column = row < matrix.rows, column < matrix.columns
+    if ROW == "position":
+        group, channel, position, has_channel = matrix.positions, column, row % matrix.positions, has_column
+    elif ROW == "map":
+        group, channel, position, has_channel = matrix.channels, row % matrix.channels, column, has_row
+    else:
+        # Nothing here depends on the channel or the position, so the column stands in for both.
+        group, channel, position, has_channel = 1, column, column, has_column
+    first = tl.minimum(first_row, matrix.rows - 1) // group
+    last = (tl.minimum(first_row + ROWS, matrix.rows) - 1) // group
+    tile = Tile(row // group, channel, position, has_row & has_column, has_channel, first, last)
+    return row * matrix.columns + column, tile
 
 
 @triton.jit(do_not_specialize=["rows", "vectors", "channels", "positions"])
 def _tail_kernel(
     x,
+    bias,
     residual,
     out,
     tail,
@@ -29,67 +72,65 @@ def _tail_kernel(
     channels,
     positions,
     ROW: tl.constexpr,
-    CHANNELS_LAST: tl.constexpr,
     VECTOR: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     WIDE: tl.constexpr,
 ):
-    """The tensor is a dense matrix, in which a `ROW` is one sample, one position or one map."""
-    index: tl.constexpr = tl.int64 if WIDE else tl.int32
+    dtype: tl.constexpr = out.dtype.element_ty
+    program = tl.program_id(0).to(tl.int64 if WIDE else tl.int32)
     # Written as a product, the length tells Triton how rows are aligned.
-    columns = vectors.to(index) * VECTOR
-    across = (columns + COLUMNS - 1) // COLUMNS
-    first_row = tl.program_id(0).to(index) // across * ROWS
-    row = first_row + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(0).to(index) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    valid = (row < rows) & (column < columns)
-    offset = row * columns + column
-    values = tl.load(x + offset, valid)
-    added = tl.load(residual + offset, valid) if residual is not None else None
+    matrix = _Matrix(rows, vectors.to(program.dtype) * VECTOR, channels, positions)
+    across = (matrix.columns + COLUMNS - 1) // COLUMNS
+    first_row, first_column = program // across * ROWS, program % across * COLUMNS
 
-    last_row = tl.minimum(first_row + ROWS, rows) - 1
-    if ROW == "position":
-        first, last = first_row // positions, last_row // positions
-        tile = Tile(row // positions, column, row % positions, valid, column < columns, first, last)
-    elif ROW == "map":
-        first, last = first_row // channels, last_row // channels
-        tile = Tile(row // channels, row % channels, column, valid, row < rows, first, last)
-    elif CHANNELS_LAST:
-        tile = Tile(row, column % channels, column // channels, valid, column < columns, first_row, last_row)
+    offset, tile = _place(matrix, first_row, first_column, ROW, ROWS, COLUMNS)
+    values = tl.load(x + offset, tile.valid)
+    added = tl.load(residual + offset, tile.valid) if residual is not None else None
+    # Without a fence the assembler saves registers by delaying some loads until others have arrived.
+    tl.debug_barrier()
+    entering = activation_input(with_bias(values, bias, tile), added, tile, tail, dtype)
+    alarm = anywhere(suspects(entering, tile, tail, dtype)) if tail.site.rule is not None else False
+    if alarm:
+        # Starting again on small parts keeps the rule from setting the whole kernel's register count.
+        height: tl.constexpr = ROWS // _PARTS if ROWS >= _PARTS else ROWS
+        width: tl.constexpr = COLUMNS if ROWS >= _PARTS else COLUMNS // _PARTS
+        for index in range(_PARTS):
+            row, column = first_row + index * height % ROWS, first_column + index * width % COLUMNS
+            at, part = _place(matrix, row, column, ROW, height, width)
+            again = with_bias(tl.load(x + at, part.valid), bias, part)
+            shortcut = tl.load(residual + at, part.valid) if residual is not None else None
+            tl.store(out + at, apply_tail(again, shortcut, part, tail, dtype), part.valid)
     else:
-        tile = Tile(
-            row, column // positions, column % positions, valid, column < columns, first_row, last_row
-        )
-    tl.store(out + offset, apply_tail(values, added, tile, tail), valid)
+        tl.store(out + offset, after_site(site_input(entering, tail, dtype), tail), tile.valid)
 
 
-def _tile_width(columns: int, narrowest: int, widest: int) -> int:
-    """The widest power of two that leaves at most an eighth of the lanes idle, or else the least wasteful."""
+def _tile_width(columns: int, widest: int) -> int:
+    """The widest power of two that leaves few lanes idle, without cutting rows into short pieces."""
     width = min(triton.next_power_of_2(columns), widest)
-    while width > narrowest and -columns % width > columns // 8:
+    while width > MOST_TILE_CHANNELS and -columns % width > columns // 8:
         width //= 2
     return width
 
 
-def _launch(x: Tensor, tail: Tail, out: Tensor) -> None:
+def _launch(x: Tensor, tail: Tail, out: Tensor, bias: Tensor | None = None) -> None:
     channels_last = output_layout(out)
-    samples, channels = out.shape[:2]
-    positions = out.shape[2:].numel()
+    channels, positions = out.shape[1], out.shape[2:].numel()
     size = _TILE_BYTES // out.element_size()
     per_channel_bounds = tail.site is not None and tail.site.limits.shape[1] > 1
-    if tail.norm is None and tail.scale is None and not per_channel_bounds:
+    if not per_channel_bounds and all(part is None for part in (bias, tail.flips, tail.norm, tail.scale)):
         row, columns, widest = "sample", channels * positions, size
     elif channels_last:
-        row, columns, widest = "position", channels, _MOST_CHANNELS
+        row, columns, widest = "position", channels, MOST_TILE_CHANNELS
     else:
         row, columns, widest = "map", positions, size
     rows = out.numel() // columns
-    width = _tile_width(columns, _MOST_CHANNELS, widest)
+    width = _tile_width(columns, widest)
     height = size // width
     vector = vector_width(columns, out)
     _tail_kernel[(triton.cdiv(rows, height) * triton.cdiv(columns, width),)](
         as_layout(x, channels_last),
+        dense_vector(bias),
         None if tail.residual is None else as_layout(tail.residual.expand_as(out), channels_last),
         out,
         tail_arguments(tail),
@@ -98,7 +139,6 @@ def _launch(x: Tensor, tail: Tail, out: Tensor) -> None:
         channels,
         positions,
         ROW=row,
-        CHANNELS_LAST=channels_last,
         VECTOR=vector,
         ROWS=height,
         COLUMNS=width,
@@ -121,7 +161,10 @@ def launch_and_repair(launch: Callable[[Tail], None], tail: Tail, out: Tensor) -
         _launch(out, Tail(activation=tail.activation, slope=tail.slope), out)
 
 
-def run_tail(x: Tensor, tail: Tail, out: Tensor) -> None:
-    """Write the tail of `x` to `out`, which is contiguous or channels-last, and may be `x` itself."""
+def run_tail(x: Tensor, tail: Tail, out: Tensor, bias: Tensor | None = None) -> None:
+    """Write the tail of `x` to `out`, which is contiguous or channels-last, and may be `x` itself.
+
+    `bias` is the layer's own, for a library call that would add it in a pass of its own.
+    """
     if out.numel():
-        launch_and_repair(lambda fused: _launch(x, fused, out), tail, out)
+        launch_and_repair(lambda fused: _launch(x, fused, out, bias), tail, out)

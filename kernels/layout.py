@@ -5,6 +5,9 @@ import math
 from torch import Tensor
 
 VECTOR_BYTES = 16
+# Triton loads a per-channel vector shorter than the thread count straight into the tile's layout.
+# A longer one would go through shared memory.
+MOST_TILE_CHANNELS = 64
 
 
 def is_channels_last(x: Tensor) -> bool:

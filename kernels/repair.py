@@ -14,10 +14,11 @@ from rangetriton.kernels.rounding import INFINITY, is_finite, narrow, widen
 from rangetriton.kernels.rules import is_inside, rescaled
 from rangetriton.kernels.tail import OUT_OF_BOUNDS, anywhere, load_bounds
 
-_TILE = 4096
-_WARPS = 8
+_RESCALE_TILE, _RESCALE_WARPS = 2048, 8
+_AVERAGE_TILE, _AVERAGE_WARPS = 4096, 16
+_FEWEST_INTERLEAVED_MAPS = 32  # per tile, so that it reads whole memory sectors
 # More programs repair a sample sooner, but every one of them must start and exit on a healthy sample.
-_MOST_PROGRAMS_PER_SAMPLE = 8
+_MOST_PROGRAMS_PER_SAMPLE = 4
 
 
 class _Maps(NamedTuple):
@@ -143,17 +144,14 @@ def _average_kernel(x, health, site, maps):
             start += maps.tile_length
 
 
-def _maps(x: Tensor, one_row: bool) -> _Maps:
+def _maps(x: Tensor, tile: int, one_row: bool = False) -> _Maps:
     count, length = (1, x.shape[1]) if one_row else (x.shape[1], x.shape[2:].numel())
     interleaved = output_layout(x) and count > 1
+    tile_maps = max(tile // triton.next_power_of_2(length), 1)
     if interleaved:
-        tile_maps = min(triton.next_power_of_2(count), max(64, _TILE // triton.next_power_of_2(length)))
-    else:
-        tile_maps = _TILE // min(triton.next_power_of_2(length), _TILE)
-    wide = needs_wide_offsets(count * length)
-    return _Maps(
-        count, length, *map(tl.constexpr, (interleaved, one_row, tile_maps, _TILE // tile_maps, wide))
-    )
+        tile_maps = min(triton.next_power_of_2(count), max(tile_maps, _FEWEST_INTERLEAVED_MAPS))
+    fixed = interleaved, one_row, tile_maps, tile // tile_maps, needs_wide_offsets(count * length)
+    return _Maps(count, length, *map(tl.constexpr, fixed))
 
 
 def run_repair(x: Tensor, site: Site) -> None:
@@ -163,8 +161,9 @@ def run_repair(x: Tensor, site: Site) -> None:
     samples, channels = x.shape[:2]
     if site.rule == "fmap_avg":
         health = torch.empty(samples, channels, dtype=torch.int8, device=x.device)
-        _average_kernel[(samples,)](x, health, site_arguments(site), _maps(x, False), num_warps=_WARPS)
+        maps = _maps(x, _AVERAGE_TILE)
+        _average_kernel[(samples,)](x, health, site_arguments(site), maps, num_warps=_AVERAGE_WARPS)
     else:
-        maps = _maps(x, one_row=x.ndim == 2)
+        maps = _maps(x, _RESCALE_TILE, one_row=x.ndim == 2)
         programs = min(triton.cdiv(maps.count, maps.tile_maps.value), _MOST_PROGRAMS_PER_SAMPLE)
-        _rescale_kernel[(samples, programs)](x, site_arguments(site), maps, num_warps=_WARPS)
+        _rescale_kernel[(samples, programs)](x, site_arguments(site), maps, num_warps=_RESCALE_WARPS)

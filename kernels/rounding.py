@@ -1,9 +1,13 @@
-"""Conversion between the stored dtype and float32, in which every kernel computes."""
+"""Conversion between the stored dtype and float32, in which every kernel computes.
+
+On a GPU, 16-bit values are converted in pairs. Left to itself, Triton emits the conversion of a single
+value, which runs at a fraction of the rate. Its interpreter truncates to bfloat16 and mangles
+subnormals, so there the bits are moved by hand.
+"""
 
 import triton
 import triton.language as tl
 
-# Triton's interpreter truncates to bfloat16 and mangles its subnormals, so there the bits are moved by hand.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 INFINITY = tl.constexpr(float("inf"))
 
@@ -11,23 +15,42 @@ INFINITY = tl.constexpr(float("inf"))
 @triton.jit
 def widen(x):
     """`x` as float32."""
-    if INTERPRETED and x.dtype == tl.bfloat16:
-        value = (x.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
-    else:
+    if x.dtype != tl.bfloat16:
         value = x.to(tl.float32)
+    elif INTERPRETED:
+        value = (x.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    elif x.numel == 1:
+        value = x.to(tl.float32)
+    else:
+        unpack: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+        value = tl.inline_asm_elementwise(unpack, "=r,=r,r", [x], tl.float32, is_pure=True, pack=2)
     return value
 
 
 @triton.jit
 def narrow(value, dtype: tl.constexpr):
-    """The float32 `value` rounded to the nearest `dtype`, ties to even."""
-    if INTERPRETED and dtype == tl.bfloat16:
+    """The float32 `value` rounded to the nearest `dtype`, ties to even. A `dtype` value is left alone."""
+    if value.dtype == dtype:
+        x = value
+    elif INTERPRETED and dtype == tl.bfloat16:
         bits = value.to(tl.int32, bitcast=True)
         bits = tl.where(value == value, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FFF)
         x = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
-    else:
+    elif INTERPRETED or value.numel == 1:
         x = value.to(dtype)
+    elif dtype == tl.float16:
+        # The first source goes to the upper half.
+        pack: tl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;"
+        x = tl.inline_asm_elementwise(pack, "=r,r,r", [value], tl.float16, is_pure=True, pack=2)
+    else:
+        pack: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
+        x = tl.inline_asm_elementwise(pack, "=r,r,r", [value], tl.bfloat16, is_pure=True, pack=2)
     return x
+
+
+@triton.constexpr_function
+def largest_finite(dtype):
+    return (2.0 - 2.0**-dtype.fp_mantissa_width) * 2.0**dtype.exponent_bias
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """The tail that every kernel ends in: flip, normalise, scale, add, activate, detect, restrict.
 
 It works on a tile of any rank and layout, which a `Tile` places in the [sample, channel, position] tensor.
+A healthy tile costs two or three comparisons per element and one reduction, whatever the rule.
 """
 
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import triton.language as tl
 
 from rangetriton.kernels.activations import activate
 from rangetriton.kernels.arguments import pointer
-from rangetriton.kernels.rounding import is_finite, narrow, widen
+from rangetriton.kernels.rounding import INFINITY, is_finite, largest_finite, narrow, widen
 from rangetriton.kernels.rules import is_inside, replacement
 
 OUT_OF_BOUNDS = tl.constexpr(1)
@@ -35,6 +36,13 @@ def per_channel(vector, tile):
 
 
 @triton.jit
+def with_bias(x, bias, tile):
+    if bias is not None:
+        x = widen(x) + per_channel(bias, tile)
+    return x
+
+
+@triton.jit
 def load_bounds(site, channel, channel_valid):
     if site.per_channel:
         low = tl.load(pointer(site.low) + channel, channel_valid)
@@ -52,26 +60,42 @@ def anywhere(condition):
 
 
 @triton.jit
-def _flip(x, tile, flips):
-    index = tl.load(pointer(flips.starts) + tile.first_sample)
-    end = tl.load(pointer(flips.starts) + tile.last_sample + 1)
+def flip_range(flips, tile):
+    """The half-open range of the entries that belong to a tile's samples. It is usually empty."""
+    starts = pointer(flips.starts)
+    return tl.load(starts + tile.first_sample), tl.load(starts + tile.last_sample + 1)
+
+
+@triton.jit
+def flip_entry(flips, index):
+    """Sample, channel, position and mask."""
+    entry = pointer(flips.entries) + 4 * index
+    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
+
+
+@triton.jit
+def _flip(x, tile, flips, dtype: tl.constexpr):
+    """Only a flipped element is rounded, so the others come out as they do without flips."""
+    index, end = flip_range(flips, tile)
     while index < end:
-        entry = pointer(flips.entries) + 4 * index
-        hit = tile.sample == tl.load(entry).to(tile.sample.dtype)
-        hit = hit & (tile.position == tl.load(entry + 2).to(tile.position.dtype))
-        hit = hit & (tile.channel == tl.load(entry + 1).to(tile.channel.dtype))
-        bits = x.to(tl.int32 if x.dtype == tl.float32 else tl.int16, bitcast=True)
-        x = tl.where(hit, bits ^ tl.load(entry + 3).to(bits.dtype), bits).to(x.dtype, bitcast=True)
+        sample, channel, position, mask = flip_entry(flips, index)
+        hit = (tile.sample == sample.to(tile.sample.dtype)) & (
+            tile.position == position.to(tile.position.dtype)
+        )
+        hit = hit & (tile.channel == channel.to(tile.channel.dtype))
+        bits = narrow(x, dtype).to(tl.int32 if dtype == tl.float32 else tl.int16, bitcast=True)
+        flipped = (bits ^ mask.to(bits.dtype)).to(dtype, bitcast=True)
+        x = tl.where(hit, flipped if x.dtype == dtype else widen(flipped), x)
         index += 1
     return x
 
 
 @triton.jit
-def _between_steps(value, dtype: tl.constexpr):
+def _overflowed(x, dtype: tl.constexpr):
     """Eager PyTorch rounds after every step. That matters only in float16, where it can overflow."""
     if dtype == tl.float16:
-        value = widen(narrow(value, dtype))
-    return value
+        x = narrow(x, dtype)
+    return x
 
 
 @triton.jit
@@ -86,64 +110,88 @@ def _normalise(value, tile, norm):
 
 
 @triton.jit
-def _activated(x, tail):
-    if tail.activation != "identity":
-        x = narrow(activate(widen(x), tail.activation, tail.slope), x.dtype)
+def combine(x, residual, tile, tail, dtype: tl.constexpr):
+    """Normalise, scale and add. Where there is none of these nothing is converted, so NaN payloads pass."""
+    x = _overflowed(x, dtype)
+    if tail.norm.mean is not None:
+        x = _overflowed(_normalise(widen(x), tile, tail.norm), dtype)
+    if tail.scale is not None:
+        x = _overflowed(widen(x) * per_channel(tail.scale, tile), dtype)
+    if residual is not None:
+        x = _overflowed(widen(x) + widen(residual), dtype)
     return x
 
 
 @triton.jit
-def before_site(x, residual, tile, tail):
-    """The tile that the site checks, and where a NaN or Inf entered the operation that made it."""
+def activation_input(x, residual, tile, tail, dtype: tl.constexpr):
+    """In float32 or in `dtype`."""
     if tail.flips is not None:
-        x = _flip(x, tile, tail.flips)
-    # With nothing to compute, `x` is never converted, so NaN payloads pass too.
-    if tail.norm is not None or tail.scale is not None or residual is not None:
-        value = widen(x)
-        if tail.norm is not None:
-            value = _between_steps(_normalise(value, tile, tail.norm), x.dtype)
-        if tail.scale is not None:
-            value = _between_steps(value * per_channel(tail.scale, tile), x.dtype)
-        if residual is not None:
-            value += widen(residual)
-        x = narrow(value, x.dtype)
-    if tail.site_on_input or tail.activation == "identity":
-        poisoned = tl.full(x.shape, 0, tl.int1)
-    else:
-        poisoned = ~is_finite(widen(x))
-        x = _activated(x, tail)
-    return x, poisoned
+        x = _flip(_overflowed(x, dtype), tile, tail.flips, dtype)
+    return combine(x, residual, tile, tail, dtype)
+
+
+@triton.jit
+def _activated(x, tail):
+    if tail.activation != "identity":
+        x = activate(widen(x), tail.activation, tail.slope)
+    return x
+
+
+@triton.jit
+def site_input(entering, tail, dtype: tl.constexpr):
+    """What the site checks, given the activation's input."""
+    if not tail.site_on_input:
+        entering = _activated(entering, tail)
+    return narrow(entering, dtype)
 
 
 @triton.jit
 def after_site(x, tail):
     if tail.site_on_input:
-        x = _activated(x, tail)
+        x = narrow(_activated(x, tail), x.dtype)
     return x
 
 
 @triton.jit
-def suspects(x, poisoned, tile, site):
-    """The elements that raise a flag. Bounds are finite, so whatever is within them is too."""
-    low, high = load_bounds(site, tile.channel, tile.channel_valid)
-    return tile.valid & (poisoned | ~is_inside(widen(x), low, high))
+def suspects(entering, tile, tail, dtype: tl.constexpr):
+    """Every element that raises a flag, and perhaps some that rounding will bring back in bounds.
+
+    Bounds are finite and exact in `dtype`, so a value within them is still there after rounding.
+    """
+    low, high = load_bounds(tail.site, tile.channel, tile.channel_valid)
+    value = widen(entering)
+    if tail.site_on_input or tail.activation == "identity":
+        healthy = is_inside(value, low, high)
+    elif tail.activation == "relu":
+        # The finite inputs that ReLU takes into the bounds form an interval: one comparison less.
+        low = tl.where(low > 0.0, low, -largest_finite(dtype))
+        healthy = is_inside(value, low, tl.where(high < 0.0, -INFINITY, high))
+    else:
+        healthy = is_inside(_activated(value, tail), low, high) & (tl.abs(value) <= largest_finite(dtype))
+    return tile.valid & ~healthy
 
 
 @triton.jit
-def flag_and_restrict(x, poisoned, tile, site):
-    """The slow path of a site. It changes nothing in a healthy tile."""
+def _any_of_sample(condition, sample):
+    """`condition` reduced to the shape of `sample`."""
+    found = tl.broadcast(condition, sample)[0].to(tl.int8)
+    sample = sample + tl.zeros([1] * len(found.shape), sample.dtype)
+    for axis in tl.static_range(len(found.shape)):
+        if sample.shape[axis] == 1:
+            found = tl.max(found, axis, keep_dims=True)
+    return found != 0
+
+
+@triton.jit
+def _flag_and_restrict(x, poisoned, tile, site):
     low, high = load_bounds(site, tile.channel, tile.channel_valid)
     value = widen(x)
     outside = ~is_inside(value, low, high)
-    non_finite = poisoned | ~is_finite(value)
-    # One atomic per sample: one per element would serialise on a tensor full of NaN.
-    sample = tile.first_sample
-    while sample <= tile.last_sample:
-        own = tile.valid & (tile.sample == sample)
-        flags = tl.where(anywhere(own & outside), OUT_OF_BOUNDS, 0)
-        flags |= tl.where(anywhere(own & non_finite), NON_FINITE, 0)
-        tl.atomic_or(pointer(site.flags) + sample, flags, flags != 0, sem="relaxed")
-        sample += 1
+    # One atomic per row: one per element would serialise on a tensor full of NaN.
+    flags = tl.where(_any_of_sample(tile.valid & outside, tile.sample), OUT_OF_BOUNDS, 0)
+    flags |= tl.where(_any_of_sample(tile.valid & (poisoned | ~is_finite(value)), tile.sample), NON_FINITE, 0)
+    address, flags = tl.broadcast(pointer(site.flags) + tile.sample, flags)
+    tl.atomic_or(address, flags, flags != 0, sem="relaxed")
     if site.rule != "monitor":
         x = tl.where(outside, narrow(replacement(value, low, high, site.rule, x.dtype), x.dtype), x)
     return x
@@ -151,15 +199,24 @@ def flag_and_restrict(x, poisoned, tile, site):
 
 @triton.jit
 def guard(x, poisoned, tile, site):
-    """A site, or nothing if `site` is None. A healthy tile costs the same under every rule."""
-    if site is not None:  # noqa: SIM102 (the first test is made at compile time)
-        if anywhere(suspects(x, poisoned, tile, site)):
-            x = flag_and_restrict(x, poisoned, tile, site)
+    """A site on its own. `poisoned` says where a NaN or Inf entered the operation that made `x`."""
+    if site.rule is not None:
+        low, high = load_bounds(site, tile.channel, tile.channel_valid)
+        if anywhere(tile.valid & (poisoned | ~is_inside(widen(x), low, high))):
+            x = _flag_and_restrict(x, poisoned, tile, site)
     return x
 
 
 @triton.jit
-def apply_tail(x, residual, tile, tail):
-    """From a layer's output to the tile to store, both in the stored dtype. `residual` is a tile or None."""
-    x, poisoned = before_site(x, residual, tile, tail)
-    return after_site(guard(x, poisoned, tile, tail.site), tail)
+def apply_tail(x, residual, tile, tail, dtype: tl.constexpr = None):
+    """From a layer's output to the tile to store. `residual` is a tile or None.
+
+    `x` is in the stored dtype, or is a float32 accumulator and `dtype` names the stored one.
+    """
+    stored: tl.constexpr = x.dtype if dtype is None else dtype
+    entering = activation_input(x, residual, tile, tail, stored)
+    y = site_input(entering, tail, stored)
+    if tail.site.rule is not None:  # noqa: SIM102 (this test is made at compile time)
+        if anywhere(suspects(entering, tile, tail, stored)):
+            y = _flag_and_restrict(y, ~is_finite(widen(narrow(entering, stored))), tile, tail.site)
+    return after_site(y, tail)

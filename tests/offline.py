@@ -32,7 +32,12 @@ class Binary:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(self.kernel.asm["cubin"])
             file.flush()
-            return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+            return subprocess.run(
+                [triton.knobs.nvidia.cuobjdump.path, option, file.name],
+                capture_output=True,
+                text=True,
+                check=True,
+            ).stdout
 
     @property
     def ptx(self):
