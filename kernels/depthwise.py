@@ -1,0 +1,75 @@
+"""Depthwise convolution, which has no sum over channels for tensor cores to do."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rangetriton.kernels.dependent import await_previous_kernel
+from rangetriton.kernels.epilogue import epilogue_arguments, finish, load_residual, store, tile_of
+from rangetriton.kernels.geometry import (
+    consecutive_rows,
+    index_type,
+    load_tap,
+    sweep_of,
+    view_of,
+    window_offsets,
+)
+from rangetriton.kernels.operands import Layer, Tail
+from rangetriton.kernels.packing import pack
+from rangetriton.kernels.plans import Plan
+from rangetriton.kernels.rounding import widen
+
+
+@triton.jit(do_not_specialize=["samples"])
+def _depthwise_kernel(
+    x,
+    weight,
+    epilogue,
+    samples,
+    X: tl.constexpr,
+    WEIGHT: tl.constexpr,
+    OUT: tl.constexpr,
+    RESIDUAL: tl.constexpr,
+    SWEEP: tl.constexpr,
+    PLAN: tl.constexpr,
+    INDEX: tl.constexpr,
+):
+    await_previous_kernel(PLAN.dependent)
+    ACROSS: tl.constexpr = (SWEEP.channels + PLAN.channels - 1) // PLAN.channels
+    number = tl.program_id(0).to(INDEX)
+    rows = consecutive_rows(number // ACROSS * PLAN.rows, samples, PLAN.rows, SWEEP.height, SWEEP.width)
+    tile = tile_of(rows, number % ACROSS * PLAN.channels, PLAN.channels, SWEEP.channels)
+    residual = load_residual(epilogue, rows, tile, RESIDUAL) if RESIDUAL is not None else None
+    windows = x + window_offsets(rows, X, SWEEP) + tile.channel * X.channel_stride
+    filters = weight + tile.channel * WEIGHT.channel_stride
+    sums = tl.zeros((PLAN.rows, PLAN.channels), tl.float32)
+    for down in range(SWEEP.window_height):
+        for across in tl.static_range(SWEEP.window_width):
+            inputs = load_tap(windows, rows, down, across, tile.channel_valid, X, SWEEP)
+            tap = filters + down * WEIGHT.height_stride + across * WEIGHT.width_stride
+            sums += widen(inputs) * widen(tl.load(tap, tile.channel_valid))
+    store(finish(sums, residual, tile, epilogue), rows, tile, epilogue, OUT)
+
+
+def launch_depthwise(x: Tensor, layer: Layer, tail: Tail, out: Tensor, plan: Plan) -> None:
+    """Fill `out` through `apply_tail`."""
+    sweep = sweep_of(x, layer)
+    weight = layer.weight.transpose(0, 1)
+    if plan.repack:
+        # As the model stores them, the channels of one tap each lie in another cache line.
+        weight = pack(weight, plan.dependent)
+    tiles = triton.cdiv(len(x) * sweep.height * sweep.width, plan.rows) * triton.cdiv(
+        sweep.channels, plan.channels
+    )
+    _depthwise_kernel[(tiles,)](
+        x,
+        weight,
+        samples=len(x),
+        X=view_of(x),
+        WEIGHT=view_of(weight),
+        SWEEP=sweep,
+        PLAN=plan,
+        INDEX=index_type(x, weight, tail.residual, out),
+        **epilogue_arguments(layer, tail, None, out, sweep[:3]),
+        **plan.launch_options(),
+    )

@@ -1,0 +1,112 @@
+"""Layers for the tests of the convolution kernels, and their comparison with the portable chain."""
+
+import torch
+
+from rangetriton.kernels.execution import run_plan
+from rangetriton.kernels.geometry import sweep_of
+from rangetriton.kernels.layers import run_layer
+from rangetriton.kernels.operands import Layer, NeuronFlips, Norm, Site, Tail
+from rangetriton.ops import portable
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+RULES = ["monitor", "ranger", "clipper", "backflip", "fmap_rescale", "fmap_avg"]
+
+
+def small_integers(*shape, dtype=torch.float32):
+    """Sums of these are exact in every dtype and order, so results can be compared bit for bit."""
+    return torch.randint(-1, 2, shape).to(dtype)
+
+
+def laid_out(x, layout):
+    if layout == "channels_last":
+        return x.contiguous(memory_format=torch.channels_last)
+    if layout == "transposed":
+        return x.permute(0, 3, 2, 1).contiguous().permute(0, 3, 2, 1)
+    if layout == "sliced":  # NaN lies all around it, so a stray read shows
+        wider = x.new_full((x.shape[0], x.shape[2] + 1, x.shape[3] + 2, x.shape[1] + 16), torch.nan)
+        return wider.permute(0, 3, 1, 2)[:, 8:-8, 1:, 1:-1].copy_(x)
+    return x.contiguous()
+
+
+def site(samples, rule="clipper", low=-4.0, high=4.0):
+    return Site(torch.tensor([[low], [high]]), torch.zeros(samples, dtype=torch.int32), rule)
+
+
+def norm(channels):
+    return Norm(
+        torch.randn(channels), torch.rand(channels) + 0.5, torch.randn(channels), torch.randn(channels), 1e-5
+    )
+
+
+def neuron_flips(samples, *entries):
+    entries = torch.tensor(sorted(entries), dtype=torch.int64).reshape(-1, 4)
+    return NeuronFlips(
+        torch.searchsorted(entries[:, 0].contiguous(), torch.arange(samples + 1)).int(), entries
+    )
+
+
+def moved(operand, device):
+    """A deep copy on `device` that keeps every tensor's strides and what lies between its elements."""
+    if isinstance(operand, torch.Tensor):
+        storage = operand.as_strided((operand.untyped_storage().nbytes() // operand.element_size(),), (1,), 0)
+        return storage.to(device, copy=True).as_strided(
+            operand.shape, operand.stride(), operand.storage_offset()
+        )
+    if hasattr(operand, "_fields"):
+        return type(operand)(*(moved(field, device) for field in operand))
+    return operand
+
+
+def portable_chain(x, layer, tail, pool):
+    y = portable.run_tail(portable.run_layer(x, layer), tail)
+    return y if pool is None else portable.run_pool(y, pool)
+
+
+def flags_of(tail, pool):
+    sites = [tail.site, pool and pool.site]
+    return [site.flags.tolist() for site in sites if site is not None]
+
+
+def both(device, plan, x, layer, tail=Tail(), pool=None, out_layout="channels_last"):  # noqa: B008
+    """Our output and the portable one, whose flags are equal. Without a plan, `run_layer` chooses."""
+    ours = [moved(operand, device) for operand in (x, layer, tail, pool)]
+    oracle = [moved(operand, "cpu") for operand in (x, layer, tail, pool)]
+    expected = portable_chain(*oracle)
+    out = laid_out(torch.full_like(expected, 77.0, device=device), out_layout)
+    if plan is None:
+        run_layer(*ours, out)
+    else:
+        run_plan(plan, *ours, out)
+    assert flags_of(*ours[2:]) == flags_of(*oracle[2:])
+    return out.cpu(), expected
+
+
+def assert_same(ours, expected):
+    torch.testing.assert_close(ours, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def network_layer(
+    samples, inputs, size, outputs, window=1, stride=1, groups=1, dtype=torch.bfloat16, **options
+):
+    """A layer as it stands in a network, on meta tensors: normalised, with ReLU and a site."""
+    device, pool = options.get("device", "meta"), options.get("pool")
+
+    def empty(*shape, layout=torch.channels_last):
+        return torch.empty(shape, dtype=dtype, device=device, memory_format=layout)
+
+    x = empty(
+        samples, inputs, size, size, layout=torch.contiguous_format if inputs == 3 else torch.channels_last
+    )
+    weight = empty(outputs, inputs // groups, window, window)
+    layer = Layer(weight, None, (stride, stride), (window // 2, window // 2), groups=groups)
+    y = empty(samples, *sweep_of(x, layer)[:3])
+    vectors = [torch.ones(outputs, dtype=dtype, device=device) for _ in range(4)]
+    tail = Tail(
+        flips=moved(options.get("flips"), device),
+        norm=Norm(*vectors, 1e-5),
+        residual=y.clone() if options.get("residual") else None,
+        activation="relu",
+        site=moved(site(samples, options.get("rule", "clipper")), device),
+    )
+    out = y if pool is None else empty(*portable.slide(y.to("meta"), pool.window).shape)
+    return x, layer, tail, moved(pool, device), out
