@@ -1,0 +1,85 @@
+"""Timing on the device, and writing the results into the docs. Shared by the benchmarks."""
+
+import platform
+import re
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+
+Stopwatch = Callable[[], float]
+
+
+def hardware() -> str:
+    """The device and the versions, for the line under a table."""
+    if DEVICE.type == "cuda":
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {version('triton')}"
+    return f"{platform.machine()} CPU, threads: {torch.get_num_threads()}, torch {torch.__version__}"
+
+
+def _captured(call: Callable[[], object]) -> Callable[[], None]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
+
+
+def stopwatch(call: Callable[[], object], repeats: int = 1, capture: bool = False) -> Stopwatch:
+    """Warm `call` up. The result runs it `repeats` times and gives the device's seconds per call.
+
+    With `capture`, a GPU replays the calls as a CUDA graph, which leaves out the host's launch overhead.
+    """
+
+    def repeated() -> None:
+        for _ in range(repeats):
+            call()
+
+    def on_cpu() -> float:
+        start = time.perf_counter()
+        repeated()
+        return (time.perf_counter() - start) / repeats
+
+    def on_gpu() -> float:
+        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda.synchronize()
+        start.record()
+        run()
+        stop.record()
+        stop.synchronize()
+        return start.elapsed_time(stop) / 1000 / repeats
+
+    for _ in range(3):  # compilation, tuning and a call's own graph capture each take one
+        call()
+    if DEVICE.type == "cpu":
+        return on_cpu
+    run = _captured(repeated) if capture else repeated
+    return on_gpu
+
+
+def interleaved(stopwatches: Mapping[str, Stopwatch], rounds: int) -> dict[str, list[float]]:
+    """Seconds per call in each round. Taking turns spreads drift in clocks and load over all candidates."""
+    seconds: dict[str, list[float]] = {name: [] for name in stopwatches}
+    for _ in range(rounds):
+        for name, measure in stopwatches.items():
+            seconds[name].append(measure())
+    return seconds
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def rewrite_section(page: Path, name: str, text: str) -> None:
+    """Replace what stands between `<!-- name -->` and `<!-- /name -->` in a page."""
+    opening, closing = f"<!-- {name} -->", f"<!-- /{name} -->"
+    pattern = re.compile(f"{re.escape(opening)}.*?{re.escape(closing)}", re.DOTALL)
+    content, found = pattern.subn(lambda _: f"{opening}\n{text}\n{closing}", page.read_text(encoding="utf-8"))
+    if not found:
+        raise ValueError(f"{page} has no section between {opening} and {closing}.")
+    page.write_text(content, encoding="utf-8")
