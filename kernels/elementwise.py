@@ -93,11 +93,13 @@ def _tail_kernel(
     alarm = anywhere(suspects(entering, tile, tail, dtype)) if tail.site.rule is not None else False
     if alarm:
         # Starting again on small parts keeps the rule from setting the whole kernel's register count.
-        height: tl.constexpr = ROWS // _PARTS if ROWS >= _PARTS else ROWS
-        width: tl.constexpr = COLUMNS if ROWS >= _PARTS else COLUMNS // _PARTS
         for index in range(_PARTS):
-            row, column = first_row + index * height % ROWS, first_column + index * width % COLUMNS
-            at, part = _place(matrix, row, column, ROW, height, width)
+            if ROWS >= _PARTS:
+                row = first_row + index * (ROWS // _PARTS)
+                at, part = _place(matrix, row, first_column, ROW, ROWS // _PARTS, COLUMNS)
+            else:
+                column = first_column + index * (COLUMNS // _PARTS)
+                at, part = _place(matrix, first_row, column, ROW, ROWS, COLUMNS // _PARTS)
             again = with_bias(tl.load(x + at, part.valid), bias, part)
             shortcut = tl.load(residual + at, part.valid) if residual is not None else None
             tl.store(out + at, apply_tail(again, shortcut, part, tail, dtype), part.valid)

@@ -1,0 +1,23 @@
+import torch
+import triton
+
+from rangetriton.kernels.elementwise import run_tail
+from rangetriton.kernels.operands import Tail
+from tests.interpreter import interpreted
+from tests.kernels.cases import site_for
+from tests.offline import recorded_launches
+
+
+def test_interpreting_leaves_the_compiler_as_it_was(monkeypatch):
+    x = torch.tensor([[0.5, 9.0]], dtype=torch.bfloat16)
+    tail = Tail(site=site_for(x, 0, 1, "clipper"))
+    with interpreted():
+        assert triton.knobs.runtime.interpret
+        run_tail(x, tail, x)
+    assert x.tolist() == [[0.5, 0.0]]
+    assert not triton.knobs.runtime.interpret
+
+    monkeypatch.setenv("TRITON_ALWAYS_COMPILE", "1")
+    with recorded_launches() as launches:
+        run_tail(x, tail, x)
+    assert "cvt.rn.bf16x2.f32" in launches[0].compile(90).ptx
