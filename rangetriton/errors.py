@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class RangetritonError(ValueError):
@@ -14,6 +15,12 @@ class BoundsError(RangetritonError):
 
 class CaptureError(RangetritonError):
     """A module that cannot be turned into a graph."""
+
+
+class AlarmError(RuntimeError):
+    """A call flagged samples under `on_alarm="raise"`. `status` says which."""
+
+    status: Any = None
 
 
 def choices(wanted: str, valid: Iterable[str], most: int = 12) -> str:

@@ -41,7 +41,9 @@ class Flip:
     def mask(self, shape: tuple[int, ...], dtype: torch.dtype) -> int:
         """The XOR mask as a signed integer, once the flip is known to fit a tensor of this shape and dtype."""
         where = f"the {'weight' if self.target == 'weight' else 'output'} of {self.layer!r}"
-        if len(self.index) != len(shape) or not all(0 <= i < n for i, n in zip(self.index, shape, strict=True)):
+        if len(self.index) != len(shape) or not all(
+            0 <= i < n for i, n in zip(self.index, shape, strict=True)
+        ):
             raise RangetritonError(f"Index {self.index} is out of range: {where} has shape {shape}.")
         width = 8 * dtype.itemsize
         if not 0 <= self.bit < width:

@@ -1,9 +1,15 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+# Last, because the checkout's kernels/ would shadow Hugging Face's package of that name.
+sys.path.append(str(Path(__file__).parent.parent))
+
+from tests.interpreter import kernel_device  # noqa: F401
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -65,11 +65,20 @@ def slide(x: Tensor, window: Window) -> Tensor:
 
 
 def _activate(x: Tensor, tail: Tail) -> Tensor:
-    return F.leaky_relu(x, tail.slope) if tail.activation == "leaky_relu" else _ACTIVATIONS[tail.activation](x)
+    return (
+        F.leaky_relu(x, tail.slope) if tail.activation == "leaky_relu" else _ACTIVATIONS[tail.activation](x)
+    )
 
 
 def _guard(x: Tensor, entered: Tensor | None, site: Site | None) -> Tensor:
     if site is None:
         return x
-    site.flags.bitwise_or_(reference.detect(x, site.limits, entered))
-    return reference.restrict(x, site.limits, site.rule)
+    found = reference.detect(x, site.limits, entered)
+    site.flags.bitwise_or_(found)
+    return x if is_known_healthy(found) else reference.restrict(x, site.limits, site.rule)
+
+
+def is_known_healthy(flags: Tensor) -> bool:
+    """Looking is free on the CPU. On a GPU it would stall the host, and a trace would keep the answer."""
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or type(flags) is not Tensor
+    return flags.is_cpu and not is_traced and not flags.any()

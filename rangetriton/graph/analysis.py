@@ -1,0 +1,43 @@
+"""A captured module with its layers and sites."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+from torch.fx import Node
+
+from rangetriton.axes import Axes
+from rangetriton.bounds import Selection
+from rangetriton.graph.axis_tracing import borrow_axes, trace_axes
+from rangetriton.graph.capture import Captured, Input, capture
+from rangetriton.graph.layers import LayerCall, find_layers
+from rangetriton.graph.sites import Site, Survey, find_sites
+from rangetriton.trees import Structure
+
+
+@dataclass(frozen=True, eq=False)
+class Analysis:
+    captured: Captured
+    axes: dict[Node, Axes]
+    layers: list[LayerCall]
+    survey: Survey
+
+    @property
+    def sites(self) -> list[Site]:
+        return self.survey.sites
+
+
+def analyse(
+    module: nn.Module,
+    path: str,
+    structure: Structure,
+    inputs: Sequence[Input],
+    batched: Sequence[bool],
+    selection: Selection,
+    larger_batch: Analysis | None = None,
+) -> Analysis:
+    """Capture one call. A batch of one learns its sample axes from `larger_batch`."""
+    captured = capture(module, structure, inputs)
+    axes = trace_axes(captured, batched) if larger_batch is None else borrow_axes(captured, larger_batch.axes)
+    layers = find_layers(captured, module, path, axes)
+    return Analysis(captured, axes, layers, find_sites(captured, module, path, axes, selection))

@@ -1,0 +1,174 @@
+"""Export a module to a functional ATen graph whose weights and inputs are placeholders."""
+
+import contextlib
+import io
+import logging
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from rangetriton import trees
+from rangetriton.errors import CaptureError
+from rangetriton.graph import functional
+from rangetriton.graph.copies import tracing_copy
+from rangetriton.graph.vocabulary import LAYERS, arguments, is_tensor, op_name, value
+
+# Export changes process-wide state while it traces.
+TRACING = threading.RLock()
+
+
+class Input(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    varying: frozenset[int] = frozenset()  # the axes whose sizes stay symbolic
+
+
+@dataclass(frozen=True, eq=False)
+class Captured:
+    """The graph's placeholders are `weights`, then `constants`, then `inputs`; it returns a list of tensors."""
+
+    graph: Graph
+    weights: dict[Node, str]  # with each one's path in the module
+    constants: dict[Node, Tensor]
+    inputs: list[Node]
+    output: trees.Structure
+    helpers: nn.Module  # holds the subgraphs that `graph` refers to
+
+    @property
+    def outputs(self) -> list[Node]:
+        return list(self.graph.output_node().args[0])  # type: ignore[arg-type]
+
+    def bind(self, shapes: Sequence[Sequence[int]]) -> dict[Any, int] | None:
+        """The value of each size symbol for inputs of these shapes, or None if the graph doesn't fit them."""
+        sizes = [
+            (traced, size)
+            for node, shape in zip(self.inputs, shapes, strict=True)
+            for traced, size in zip(value(node).shape, shape, strict=True)
+        ]
+        symbolic = [(traced.node, size) for traced, size in sizes if isinstance(traced, torch.SymInt)]
+        symbols = {node._expr: size for node, size in symbolic if node._expr.is_Symbol}
+        # Tracing takes every symbol for 2 or more, without recording that as a guard.
+        if any(size < 2 for size in symbols.values()):
+            return None
+        guards = symbolic[0][0].shape_env.guards if symbolic else []
+        fits = all(evaluate(traced, symbols) == size for traced, size in sizes)
+        return symbols if fits and all(guard.expr.xreplace(symbols) == True for guard in guards) else None  # noqa: E712
+
+
+def evaluate(size: Any, symbols: dict[Any, int]) -> int:
+    return int(size.node.expr.xreplace(symbols)) if isinstance(size, torch.SymInt) else size
+
+
+class _FlatCall(nn.Module):
+    """Tensors in, tensors out, so that export needs to know none of the user's container types."""
+
+    def __init__(self, model: nn.Module, structure: trees.Structure, outputs: list[trees.Structure]) -> None:
+        super().__init__()
+        self.model = model
+        self.unflatten = lambda tensors: trees.unflatten(tensors, structure)
+        self.note_output = lambda output: outputs.append(output)
+
+    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
+        args, kwargs = self.unflatten(tensors)
+        results, output = trees.flatten(self.model(*args, **kwargs))
+        self.note_output(output)
+        return results
+
+
+def capture(module: nn.Module, structure: trees.Structure, inputs: Sequence[Input]) -> Captured:
+    """`structure` and `inputs` describe `(args, kwargs)` of a call."""
+    _refuse_opaque(structure, "takes")
+    outputs: list[trees.Structure] = []
+    with TRACING, torch.inference_mode(False), torch.no_grad(), _quiet():
+        call = _FlatCall(tracing_copy(module), structure, outputs)
+        dynamic = [dict.fromkeys(x.varying, torch.export.Dim.AUTO) for x in inputs]
+        try:
+            examples = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in inputs]
+            program = torch.export.export(call, (examples,), dynamic_shapes=(dynamic,), strict=False)
+            _refuse_unsupported(program.graph_module)
+            if not _remove_mutation(program):
+                program = torch.export.export(call, (examples,), dynamic_shapes=(dynamic,), strict=False)
+                program = program.run_decompositions({})
+                _remove_mutation(program)
+        except CaptureError:
+            raise
+        except Exception as error:
+            first_line = str(error).strip().partition("\n")[0][:160]
+            raise CaptureError(f"torch.export failed ({type(error).__name__}: {first_line})") from error
+        _refuse_opaque(outputs[-1], "returns")
+        return _describe(program, outputs[-1])
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """A failed export prints its whole graph, and to us failure is an ordinary answer."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _refuse_opaque(structure: trees.Structure, verb: str) -> None:
+    if kind := structure.opaque():
+        raise CaptureError(f"it {verb} an object of type {kind.__name__}")
+
+
+def _refuse_unsupported(module: torch.fx.GraphModule) -> None:
+    if any(is_tensor(node) and free_unbacked_symbols(value(node)) for node in module.graph.nodes):
+        raise CaptureError("a tensor's shape depends on the data")
+    for node in module.graph.nodes:
+        if op_name(node) == "batch_norm" and arguments(node)["training"]:
+            raise CaptureError("it normalises by each batch's own statistics, as in training")
+    subgraphs = [part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule)][1:]
+    if any(op_name(node) in LAYERS for graph in subgraphs for node in graph.nodes):
+        raise CaptureError("a layer runs under control flow, or under an autocast or grad mode of its own")
+
+
+def _remove_mutation(program: torch.export.ExportedProgram) -> bool:
+    user_inputs = set(program.graph_signature.user_inputs)
+    return functional.remove_mutation(
+        program.graph, {n for n in program.graph.nodes if n.name in user_inputs}
+    )
+
+
+def _describe(program: torch.export.ExportedProgram, output: trees.Structure) -> Captured:
+    graph, signature = program.graph, program.graph_signature
+    kinds = [spec.kind for spec in signature.output_specs]
+    if any(kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION) for kind in kinds):
+        raise CaptureError("it changes its own buffers in eval mode")
+    last = graph.output_node()
+    last.args = ([x for x, kind in zip(last.args[0], kinds, strict=True) if kind is OutputKind.USER_OUTPUT],)  # type: ignore[arg-type]
+    functional.standardise(graph)
+    weights, constants, inputs = {}, {}, []
+    for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
+        if spec.kind is InputKind.USER_INPUT:
+            inputs.append(node)
+        elif not node.users:
+            graph.erase_node(node)
+        elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
+            weights[node] = _inside(str(spec.target))
+        else:
+            constants[node] = program.constants[str(spec.target)]
+    for node in graph.nodes:
+        stack = node.meta.get("nn_module_stack") or {}
+        # Each enclosing module's path, with a key that tells its calls apart.
+        node.meta["calls"] = [
+            (_inside(path), key) for key, (path, _) in stack.items() if path.startswith("model")
+        ]
+    return Captured(graph, weights, constants, inputs, output, program.graph_module)
+
+
+def _inside(path: str) -> str:
+    return path.removeprefix("model").removeprefix(".")

@@ -1,0 +1,150 @@
+"""The `rangetriton::chain` operator: a layer, its tail, a site and pooling in one kernel."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rangetriton.axes import from_maps, to_maps
+from rangetriton.kernels.operands import Layer, NeuronFlips, Norm, Pool, Site, Tail
+from rangetriton.ops import cpu, portable
+from rangetriton.ops.limits import KERNEL_DTYPES, site_limits
+from rangetriton.ops.spec import Chain, Slot, decode
+
+OPERANDS = ("weight", "bias", "mean", "variance", "gain", "shift", "scale", "residual")
+_MOST_KERNEL_AXES = 5
+
+# How each layer last ran, by chain and weight shape.
+layer_choices: dict[tuple[Chain, tuple[int, ...]], str] = {}
+
+
+def uses_kernels(device: torch.device) -> bool:
+    return device.type == "cuda" or (device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1")
+
+
+def run_chain(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    gain: Tensor | None,
+    shift: Tensor | None,
+    scale: Tensor | None,
+    residual: Tensor | None,
+    limits: Tensor,
+    flags: Tensor,
+    flip_starts: Tensor | None,
+    flip_entries: Tensor | None,
+    rule: str,
+    spec: str,
+) -> Tensor:
+    """`flags` is int32 [sites, samples], and `flip_starts` int32 [layer calls, samples + 1]."""
+    chain, batch = decode(spec), flags.shape[1]
+    maps = to_maps(x, chain.axes, batch)
+    result = _allocate(
+        _cached_shape(maps.shape, None if weight is None else weight.shape, chain), maps, chain
+    )
+    if result.numel() == 0:
+        return from_maps(result, chain.output_axes)
+
+    def site(slot: Slot | None) -> Site | None:
+        if slot is None:
+            return None
+        return Site(
+            site_limits(limits, slot, result), flags[slot.row, : len(maps)], chain.axes.rule_in_effect(rule)
+        )
+
+    flips = None
+    if chain.flip_row is not None and flip_starts is not None and flip_entries is not None:
+        flips = NeuronFlips(flip_starts[chain.flip_row, : len(maps) + 1], flip_entries)
+    tail = Tail(
+        flips,
+        None if mean is None or variance is None else Norm(mean, variance, gain, shift, chain.eps),
+        None if scale is None else scale.reshape(-1),
+        None if residual is None else _kernel_view(to_maps(residual, chain.output_axes, batch), chain),
+        chain.activation,
+        chain.slope,
+        site(chain.site),
+        chain.site_on_input,
+    )
+    pool = chain.window and Pool(chain.window, site(chain.pool_site))
+    layer = None if weight is None else _layer(weight, bias, chain)
+    source, out = _kernel_view(maps, chain), _kernel_view(result, chain)
+    if uses_kernels(x.device) and x.dtype in KERNEL_DTYPES:
+        if choice := launch(source, layer, tail, pool, out):
+            layer_choices[chain._replace(flip_row=None), tuple(weight.shape)] = choice  # type: ignore[union-attr]
+    else:
+        y = source if layer is None else portable.run_layer(source, layer)
+        y = cpu.run_tail(y, tail) if x.is_cpu else portable.run_tail(y, tail)
+        y = y if pool is None else portable.run_pool(y, pool)
+        if y.stride() == result.stride() and y.data_ptr() != x.data_ptr():
+            result = y
+        else:
+            out.copy_(y)
+    if chain.site is not None and chain.axes.sample is None:
+        flags[chain.site.row, 1:] = flags[chain.site.row, 0]
+    return from_maps(result, chain.output_axes)
+
+
+def launch(x: Tensor, layer: Layer | None, tail: Tail, pool: Pool | None, out: Tensor) -> str | None:
+    """Run the kernel family that fits. For a layer, say which way was chosen."""
+    from rangetriton.kernels import elementwise, layers, pooling
+
+    with torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext():
+        if layer is not None:
+            return layers.run_layer(x, layer, tail, pool, out)
+        if pool is not None:
+            pooling.run_pool(x, tail, pool, out)
+        else:
+            elementwise.run_tail(x, tail, out)
+    return None
+
+
+def _layer(weight: Tensor, bias: Tensor | None, chain: Chain) -> Layer:
+    assert chain.layer is not None
+    return Layer(weight[:, :, None, None] if chain.layer.linear else weight, bias, *chain.layer)
+
+
+def _kernel_view(maps: Tensor, chain: Chain) -> Tensor:
+    if chain.layer is not None and chain.layer.linear:
+        return maps.unsqueeze(-1).flatten(2).unsqueeze(-1)
+    return maps.flatten(2) if maps.ndim > _MOST_KERNEL_AXES else maps
+
+
+def _result_shape(maps: Tensor, weight: Tensor | None, chain: Chain) -> torch.Size:
+    if weight is not None:
+        layer = _layer(weight, None, chain)
+        maps = portable.run_layer(maps, layer)
+    return (maps if chain.window is None else portable.slide(maps, chain.window)).shape
+
+
+@functools.lru_cache(maxsize=4096)
+def _cached_shape(shape: torch.Size, weight: torch.Size | None, chain: Chain) -> torch.Size:
+    if weight is None and chain.window is None:
+        return shape
+    empty = functools.partial(torch.empty, device="meta")
+    return _result_shape(empty(shape), None if weight is None else empty(weight), chain)
+
+
+def _allocate(shape: Sequence[int], maps: Tensor, chain: Chain) -> Tensor:
+    """The result keeps the input's layout, except that layers write channels-last."""
+    if chain.contiguous or not (chain.layer or maps.stride(1) == 1):
+        return maps.new_empty(shape)
+    return maps.new_empty((shape[0], *shape[2:], shape[1])).movedim(-1, 1)
+
+
+def _describe_result(x: Tensor, weight: Tensor | None, *rest: object) -> Tensor:
+    *_, flags, _starts, _entries, _rule, spec = rest
+    assert isinstance(flags, Tensor) and isinstance(spec, str)
+    chain = decode(spec)
+    maps = to_maps(x, chain.axes, flags.shape[1])
+    return from_maps(_allocate(_result_shape(maps, weight, chain), maps, chain), chain.output_axes)
+
+
+# An opaque operator, not a `triton_op`: Inductor leaves its tiles and alignment hints alone.
+chain_op = torch.library.custom_op("rangetriton::chain", run_chain, mutates_args=("flags",))
+chain_op.register_fake(_describe_result)

@@ -1,0 +1,37 @@
+"""Count flagged samples per site without waiting for the device."""
+
+import threading
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+
+class AlarmCounts:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        # One total per stream: two streams adding to the same memory would race.
+        self._totals: dict[Hashable, Tensor] = {}
+
+    def add(self, alarmed: Tensor) -> None:
+        """`alarmed` is bool [samples, sites]."""
+        if alarmed.is_cuda and torch.cuda.is_current_stream_capturing():
+            return  # the user's own graph would overwrite the total at each replay
+        key = torch.cuda.current_stream(alarmed.device) if alarmed.is_cuda else None
+        counts = alarmed.sum(0)
+        with self._lock:
+            self._totals[key] = counts if key not in self._totals else self._totals[key] + counts
+
+    def read(self, reset: bool) -> list[int]:
+        with self._lock:
+            totals = dict(self._totals)
+            if reset:
+                self._totals.clear()
+        for stream in totals:
+            if isinstance(stream, torch.cuda.Stream):
+                stream.synchronize()
+        return [sum(counts) for counts in zip(*(total.tolist() for total in totals.values()), strict=True)]
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy of a module starts with no alarms."""
+        return AlarmCounts, ()

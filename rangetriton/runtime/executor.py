@@ -1,0 +1,186 @@
+"""Run one call of a model under its bounds: choose graphs, apply flips, gather flags."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rangetriton import samples, trees
+from rangetriton.bounds import Bounds
+from rangetriton.faults import Flip
+from rangetriton.graph.analysis import Analysis
+from rangetriton.ops.chain import uses_kernels
+from rangetriton.ops.limits import limits_table, slots_for
+from rangetriton.runtime.cuda_graphs import CudaGraphs
+from rangetriton.runtime.injection import Injection
+from rangetriton.runtime.network import Network, fit_or_explain
+from rangetriton.runtime.programs import Program, Variant
+from rangetriton.runtime.regions import Fit, Region
+from rangetriton.runtime.runs import InductorRun, KernelRun, ReferenceRun, Run
+from rangetriton.runtime.status import Outcome, Status, conclude, replace_samples
+
+# Makes a `ReferenceRun`, or an object like it, for a region's capture and the arguments of `Run`.
+Witness = Callable[..., Run]
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    batch: int
+    listed: bool
+
+    @staticmethod
+    def of(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> "Call":
+        return Call(
+            tuple(args),
+            kwargs,
+            samples.count(model, args, kwargs),
+            samples.listed_images(model, args, kwargs),
+        )
+
+    def only(self, rows: Sequence[int]) -> "Call":
+        args, kwargs = samples.select((self.args, self.kwargs), rows, self.batch, self.listed)
+        return Call(args, kwargs, len(rows), self.listed)
+
+    def padded(self, rows: Sequence[int]) -> list[int]:
+        """A lone sample of a larger batch runs twice, because a batch of one has a graph of its own."""
+        return [*rows, *rows] if len(rows) == 1 < self.batch else list(rows)
+
+
+def plan(call: Call, flips: Sequence[Flip]) -> list[tuple[list[int], Call, list[Flip]]]:
+    """The executions of a call, as rows to replace, call and flips.
+
+    The whole batch comes first. Samples with weight flips of their own then run again, under those weights.
+    """
+    shared: list[Flip] = []
+    private: dict[int, list[Flip]] = {}
+    for flip in flips:
+        if flip.target == "weight" and flip.sample is not None and call.batch > 1:
+            private.setdefault(flip.sample, []).append(dataclasses.replace(flip, sample=None))
+        else:
+            shared.append(flip)
+    groups: dict[tuple[Flip, ...], list[int]] = {}
+    for sample, own in private.items():
+        groups.setdefault(tuple(own), []).append(sample)
+    executions: list[tuple[list[int], Call, list[Flip]]] = [([], call, shared)]
+    for weight_flips, rows in groups.items():
+        moved = [
+            flip if flip.sample is None else dataclasses.replace(flip, sample=rows.index(flip.sample))
+            for flip in shared
+            if flip.sample is None or flip.sample in rows
+        ]
+        executions.append((rows, call.only(call.padded(rows)), [*moved, *weight_flips]))
+    return executions
+
+
+class Executor:
+    """Holds no weights: it reads `model`'s, and never changes them."""
+
+    def __init__(self, model: nn.Module, bounds: Bounds, compiled: bool) -> None:
+        self.model, self.compiled = model, compiled
+        self.network = Network.of(model, bounds)
+        self.slots = slots_for({name: entry.limits.shape[1] for name, entry in bounds.entries.items()})
+        some_weight = next(iter((*model.parameters(), *model.buffers())), torch.empty(0))
+        with torch.inference_mode(False):
+            table = limits_table(torch.cat([entry.limits for entry in bounds.entries.values()], dim=1))
+            self.limits = table.to(some_weight.device)
+        self.program = functools.lru_cache(maxsize=256)(self._program)
+        self._cuda_graphs = CudaGraphs()
+
+    def _program(self, region: Region, analysis: Analysis) -> Program:
+        return Program(region, analysis, self.slots)
+
+    def execute(
+        self, call: Call, rule: str, spoil: bool, flips: Sequence[Flip] = (), witness: Witness | None = None
+    ) -> Outcome:
+        """With a `witness`, graphs run uncompiled, with a call of its `inject` and `guard` wherever one can be."""
+        (_, _, shared), *reruns = plan(call, flips)
+        with torch.no_grad():
+            outcome = self._execute_once(call, rule, spoil, shared, witness)
+            for rows, part, own in reruns:
+                outcome = replace_samples(outcome, rows, self._execute_once(part, rule, spoil, own, witness))
+        return outcome
+
+    def _execute_once(
+        self, call: Call, rule: str, spoil: bool, flips: Sequence[Flip], witness: Witness | None
+    ) -> Outcome:
+        injection = Injection(self.model, flips, call.batch) if flips else None
+        run_region = functools.partial(self._run_region, call.batch, rule, spoil, injection, witness)
+        if (whole := self.network.whole) is not None:
+            inputs, arguments = trees.flatten((call.args, call.kwargs))
+            fit = fit_or_explain(whole, arguments, inputs, call.batch)
+            structure, owners = fit.analysis.captured.output, fit.output_owners(call.batch, call.listed)
+            results = run_region(whole, fit, inputs, owners)
+        else:
+            flags = self.limits.new_zeros((len(self.slots), call.batch), dtype=torch.int32)
+
+            def handler(region: Region, fit: Fit, inputs: list[Tensor]) -> list[Tensor]:
+                *outputs, found = run_region(region, fit, inputs, None)
+                flags.bitwise_or_(found)
+                return outputs
+
+            outputs, structure = trees.flatten(self.network.call(call.args, call.kwargs, call.batch, handler))
+            owners = tuple(samples.owners([x.shape for x in outputs], structure, call.batch, call.listed))
+            results = conclude(outputs, owners, flags, spoil)
+        if injection is not None:
+            injection.check_all_applied()
+        return Outcome(results[:-4], structure, list(owners), Status(*results[-4:-1]), results[-1])
+
+    def _run_region(
+        self,
+        batch: int,
+        rule: str,
+        spoil: bool,
+        injection: Injection | None,
+        witness: Witness | None,
+        region: Region,
+        fit: Fit,
+        inputs: list[Tensor],
+        owners: tuple[samples.Owner, ...] | None,
+    ) -> list[Tensor]:
+        program, limits = self.program(region, fit.analysis), self.limits
+        weights, tables = program.weights(), None
+        if injection is not None:
+            weights, tables = injection.weights(fit, weights), injection.neuron_tables(fit, limits.device)
+        batch_input = fit.batched.index(True) if any(fit.batched) else None
+        fixed_batch = batch if batch_input is None else None
+        variant = Variant(ReferenceRun, rule, tables is not None, batch_input, fixed_batch, owners, spoil)
+        if witness is not None:
+            variant = variant._replace(run=functools.partial(witness, fit), inject=True)
+            return program.step(variant, every_site=True)(limits, weights, inputs, tables)
+        if not self.compiled or batch == 0 or is_being_traced(inputs):
+            return program.cached_step(variant)(limits, weights, inputs, tables)
+        variant = variant._replace(run=KernelRun if uses_kernels(limits.device) else InductorRun)
+        # Inference mode changes what Dynamo sees of every tensor. Outside it, one compilation serves both.
+        with torch.inference_mode(False), torch.no_grad():
+            inputs = [_plain(x) for x in inputs]
+            layouts = tuple([x.is_contiguous() for x in inputs])
+            step = program.cached_step(variant, layouts)
+            if injection is not None or not fit.is_recordable or torch.cuda.is_current_stream_capturing():
+                return step(limits, weights, inputs, tables)
+            key = (step, tuple([x.shape for x in inputs]), _math_settings())
+            return self._cuda_graphs.run(
+                key, lambda x: step(limits, weights, x, None), inputs, [limits, *weights]
+            )
+
+
+def is_being_traced(tensors: Sequence[Tensor]) -> bool:
+    """Whether an exporter is calling: it must record the rules as plain operators."""
+    is_exported = torch.compiler.is_exporting() and any(type(x) is not Tensor for x in tensors)
+    return is_exported or torch.jit.is_tracing()
+
+
+def _plain(x: Tensor) -> Tensor:
+    """An ordinary dense tensor, so that few kinds of input need compiling for."""
+    is_dense = x.is_contiguous() or (x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last))
+    if is_dense and not x.is_inference():
+        return x
+    return x.clone(memory_format=torch.preserve_format if is_dense else torch.contiguous_format)
+
+
+def _math_settings() -> tuple[Any, ...]:
+    """A recorded graph keeps the precision it was recorded with."""
+    return torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision  # type: ignore[attr-defined]

@@ -1,0 +1,295 @@
+"""The protected module that `compile` and `protect` return."""
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from rangetriton import samples, trees
+from rangetriton.batches import Batch
+from rangetriton.bounds import Bounds
+from rangetriton.errors import AlarmError, CaptureError, RangetritonError
+from rangetriton.faults import Flip
+from rangetriton.graph.copies import owned_copy, unwrap
+from rangetriton.rules import rule_named
+from rangetriton.runtime import examples, explanation, inspection
+from rangetriton.runtime.alarms import AlarmCounts
+from rangetriton.runtime.calibration import Layout
+from rangetriton.runtime.executor import Call, Executor, is_being_traced
+from rangetriton.runtime.injection import checked_flips, flip_weight_, unknown_layer
+from rangetriton.runtime.no_training import Untrainable, refuse_training
+from rangetriton.runtime.regions import Lookup
+from rangetriton.runtime.status import Outcome, Status, replace_outputs, replace_samples
+from rangetriton.runtime.text_bounds import name_lines
+from rangetriton.runtime.vault import Vault
+
+OnAlarm = str | Callable[..., Any]
+
+
+def compile(
+    model: nn.Module,
+    bounds: Bounds,
+    rule: str = "clipper",
+    *,
+    on_non_finite: str = "nan",
+    on_alarm: OnAlarm = "continue",
+    strict: bool = True,
+) -> "Protected":
+    """A protected copy of `model` that runs on fused Triton kernels under `torch.compile`.
+
+    `on_non_finite` is "nan" or "repair". `on_alarm` is "continue", "retry", "raise" or a fallback that takes
+    the flagged samples. `strict=False` accepts bounds that were made for other weights.
+    """
+    return Protected(model, bounds, rule, on_non_finite, on_alarm, strict, compiled=True)
+
+
+def protect(
+    model: nn.Module,
+    bounds: Bounds,
+    rule: str = "clipper",
+    *,
+    on_non_finite: str = "nan",
+    on_alarm: OnAlarm = "continue",
+    strict: bool = True,
+) -> "Protected":
+    """Like `compile`, in plain PyTorch."""
+    return Protected(model, bounds, rule, on_non_finite, on_alarm, strict, compiled=False)
+
+
+class Protected(nn.Module):
+    """Takes and returns what the original model does, and holds its weights under the same keys."""
+
+    _unprotected: nn.Module
+
+    def __init__(
+        self,
+        model: nn.Module,
+        bounds: Bounds,
+        rule: str,
+        on_non_finite: str,
+        on_alarm: OnAlarm,
+        strict: bool,
+        compiled: bool,
+    ) -> None:
+        super().__init__()
+        if not isinstance(bounds, Bounds):
+            raise RangetritonError(
+                f"`bounds` must come from calibrate() or Bounds.load(), not be {type(bounds).__name__}."
+            )
+        if on_non_finite not in ("nan", "repair"):
+            raise RangetritonError(f"Unknown on_non_finite={on_non_finite!r}. Choose 'nan' or 'repair'.")
+        if not callable(on_alarm) and on_alarm not in ("continue", "retry", "raise"):
+            raise RangetritonError(
+                f"Unknown on_alarm={on_alarm!r}. Choose 'continue', 'retry', 'raise' or a callable."
+            )
+        self._rule, model = rule_named(rule), unwrap(model)
+        if strict:
+            bounds.check_weights(model.state_dict())
+        self._bounds, self._strict, self._compiled = bounds, strict, compiled
+        self._spoil = on_non_finite == "nan" and self._rule != "monitor"
+        self._alarms, self.training = AlarmCounts(), False
+        inner = owned_copy(model)
+        # Past nn.Module's __setattr__, so that neither the copy nor a fallback adds keys to the state_dict.
+        vars(self).update(_unprotected=inner, _on_alarm=on_alarm, _executor=None)
+        for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+            vars(self)[table] = vars(inner)[table]
+        self.register_load_state_dict_post_hook(_commit_loaded)
+        self._settle()
+        self._capture_examples()
+
+    @property
+    def rule(self) -> str:
+        return self._rule
+
+    @property
+    def bounds(self) -> Bounds:
+        return self._bounds
+
+    @property
+    def sites(self) -> list[str]:
+        """The sites' names, in execution order."""
+        return list(self._bounds)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(args, kwargs, ())[0]
+
+    def checked(
+        self, *args: Any, flips: Flip | Iterable[Flip] | None = None, **kwargs: Any
+    ) -> tuple[Any, Status]:
+        """The result and its status. `flips` last for this one execution."""
+        return self._call(args, kwargs, flips or ())
+
+    def activations(
+        self, *args: Any, sites: Sequence[str] | None = None, flips: Flip | Iterable[Flip] = (), **kwargs: Any
+    ) -> dict[str, Tensor]:
+        """The tensors at `sites`, or at all of them, after the rule. Runs in plain PyTorch."""
+        call = Call.of(self._unprotected, args, kwargs)
+        return inspection.activations(
+            self._executor_for(call), call, self._rule, sites, checked_flips(flips, call.batch)
+        )
+
+    def alarms(self, reset: bool = False) -> Counter[str]:
+        """For each site that raised any, the number of samples it flagged since the last reset."""
+        return +Counter(dict(zip(self._bounds, self._alarms.read(reset), strict=False)))
+
+    def reset_alarms(self) -> None:
+        self._alarms.read(reset=True)
+
+    def explain(self) -> str:
+        """Each site with its bounds and its kernel, then what is unprotected and why."""
+        self._capture_examples()
+        return explanation.explain(self.executor, self._bounds, self._rule)
+
+    def commit(self) -> None:
+        """Take the present weights as the right ones, for `scrub`."""
+        model = self._unprotected
+        names = [name for name, _ in itertools.chain(model.named_parameters(), model.named_buffers())]
+        self._stored = Lookup(model, names)
+        self._vault = Vault([*names, "bounds"], [*self._stored(), self.executor.limits])
+
+    def scrub(self) -> list[str]:
+        """Restore the weights, statistics and bounds that differ from their checksums, and name them."""
+        return self._vault.scrub([*self._stored(), self.executor.limits])
+
+    def corrupt(self, flips: Flip | Iterable[Flip]) -> None:
+        """Flip bits of the stored weights, as a real fault does. They stay until `scrub`."""
+        self._capture_examples()
+        analyses = [region.latest for region in self.executor.network.regions.values() if region.latest]
+        paths = {layer.name: layer.weight for analysis in analyses for layer in analysis.layers}
+        hits = []
+        for flip in checked_flips(flips):
+            if flip.target != "weight":
+                raise RangetritonError("Only weights are stored. Pass neuron flips to checked(flips=...).")
+            if flip.layer not in paths:
+                raise unknown_layer(flip.layer, paths)
+            (weight,) = Lookup(self._unprotected, [paths[flip.layer]])()
+            flip.mask(tuple(weight.shape), weight.dtype)  # refuse a bad flip before applying any
+            hits.append((weight, flip))
+        for weight, flip in hits:
+            flip_weight_(weight, flip)
+
+    @property
+    def executor(self) -> Executor:
+        executor = self._executor
+        if executor is None or not executor.network.is_current():
+            executor = self._executor = Executor(self._unprotected, self._bounds, self._compiled)
+        return executor
+
+    def _executor_for(self, call: Call) -> Executor:
+        if not self._bounds.regions:  # a text file's lines get their sites from the first call
+            layout = Layout(
+                self._unprotected, self._bounds.selection, Batch(call.args, call.kwargs, None, call.batch)
+            )
+            self._bounds, self._executor = name_lines(self._bounds, layout), None
+            self._vault.replace_last([*self._stored(), self.executor.limits])
+        return self.executor
+
+    @torch.compiler.disable(reason="a protected module compiles itself")
+    def _call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], flips: Flip | Iterable[Flip]
+    ) -> tuple[Any, Status]:
+        call = Call.of(self._unprotected, args, kwargs)
+        executor = self._executor_for(call)
+        outcome = executor.execute(call, self._rule, self._spoil, checked_flips(flips, call.batch))
+        inputs = trees.flatten((args, kwargs))[0]
+        if is_being_traced(inputs):
+            if self._on_alarm != "continue":
+                raise RangetritonError(
+                    "An export cannot hold on_alarm. Export with 'continue' and act on the status."
+                )
+            return trees.unflatten(outcome.tensors, outcome.structure), outcome.status
+        self._alarms.add(outcome.alarmed)
+        if self._on_alarm != "continue" and (rows := outcome.status.flagged.nonzero().flatten().tolist()):
+            outcome = self._recover(call, outcome, rows)
+        results = outcome.tensors
+        if torch.is_grad_enabled():
+            trainable = next((x for x in itertools.chain(inputs, self.parameters()) if x.requires_grad), None)
+            if trainable is not None:
+                results = [Untrainable.apply(x, trainable) if _is_float(x) else x for x in results]
+        return trees.unflatten(results, outcome.structure), outcome.status
+
+    def _recover(self, call: Call, outcome: Outcome, rows: list[int]) -> Outcome:
+        if self._on_alarm == "raise":
+            first = int(outcome.status.first_site[rows[0]])
+            where = f"left its bounds at {self.sites[first]!r}" if first >= 0 else "held a NaN or Inf"
+            error = AlarmError(f"{len(rows)} of {call.batch} samples were flagged. Sample {rows[0]} {where}.")
+            error.status = outcome.status
+            raise error
+        if self._on_alarm == "retry":
+            self.scrub()
+            again = self.executor.execute(call.only(call.padded(rows)), self._rule, self._spoil)
+            return replace_samples(outcome, rows, again)
+        flagged = call.only(rows)
+        with torch.no_grad():
+            tensors, structure = trees.flatten(self._on_alarm(*flagged.args, **flagged.kwargs))
+        owners = samples.owners([x.shape for x in tensors], structure, len(rows), call.listed)
+        return replace_outputs(outcome, rows, tensors, owners, len(rows))
+
+    def _settle(self) -> None:
+        """After the weights have been replaced or moved."""
+        self._executor = None
+        for region in self.executor.network.regions.values() if self._compiled else ():
+            for module in region.module.modules():
+                weight = module._parameters.get("weight")
+                # Convolution kernels read along the input channels.
+                if isinstance(module, nn.Conv2d) and weight is not None and weight.is_cuda:
+                    weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+        self.commit()
+
+    def _capture_examples(self) -> None:
+        """Capture calls like the calibration's, so that other sites are an error before the first call."""
+        weight = next((x for x in self.parameters() if x.is_floating_point()), self.executor.limits)
+        for path, region in self.executor.network.regions.items():
+            example = self._bounds.regions[path].example
+            if region.latest is None and example is not None:
+                # The real call may differ, as under autocast, and will have its own capture or error.
+                with contextlib.suppress(CaptureError):
+                    examples.capture(region, example, weight)
+
+    def train(self, mode: bool = True) -> Self:
+        if mode:
+            refuse_training()
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        with torch.inference_mode(False):
+            super()._apply(fn, recurse)
+        self._settle()
+        return self
+
+    def _load_from_state_dict(
+        self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        """Runs before any tensor is copied, so refused weights leave the present ones whole."""
+        if self._strict:
+            own = {key.removeprefix(prefix): x for key, x in state_dict.items() if key.startswith(prefix)}
+            self._bounds.check_weights(own, partial=True)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """The original's plain attributes, such as `config`. Not its methods: they would run unprotected."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            attributes = vars(vars(self).get("_unprotected", self))
+            if name.startswith("_") or name not in attributes or callable(attributes[name]):
+                raise
+            return attributes[name]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_executor": None}
+
+    def extra_repr(self) -> str:
+        return f"rule={self._rule!r}, sites={len(self._bounds)}, compiled={self._compiled}"
+
+
+def _commit_loaded(module: Protected, incompatible_keys: object) -> None:
+    module.commit()
+
+
+def _is_float(x: object) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point()

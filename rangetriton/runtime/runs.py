@@ -1,0 +1,91 @@
+"""The `run` argument of a rewritten graph: one batch's rule, limits, flips and flags."""
+
+import torch
+from torch import Tensor
+
+from rangetriton import reference
+from rangetriton.axes import Axes, from_maps, to_maps
+from rangetriton.ops import portable, rare
+from rangetriton.ops.limits import site_limits
+from rangetriton.ops.spec import Slot
+from rangetriton.rules import MAP_RULES, NON_FINITE
+
+
+class Run:
+    def __init__(
+        self,
+        rule: str,
+        limits: Tensor,
+        sites: int,
+        batch: int,
+        flip_starts: Tensor | None = None,
+        flip_entries: Tensor | None = None,
+    ) -> None:
+        self.rule, self.limits, self.sites, self.batch = rule, limits, sites, batch
+        self.flip_starts, self.flip_entries = flip_starts, flip_entries
+        self.start()
+
+    def start(self) -> None:
+        raise NotImplementedError
+
+    def collect(self) -> Tensor:
+        """int32 [sites, samples]."""
+        raise NotImplementedError
+
+
+class KernelRun(Run):
+    """For a fused graph, whose operators write into one table of flags."""
+
+    def start(self) -> None:
+        self.flags = self.limits.new_zeros((self.sites, self.batch), dtype=torch.int32)
+
+    def watch(self, entered: Tensor, slot: Slot, axes: Axes) -> None:
+        """Flag a NaN or Inf that enters a site's operation outside any kernel."""
+        widest = self.limits.new_zeros((2, 1))
+        found = reference.detect(to_maps(entered, axes, self.batch), widest) & NON_FINITE
+        self.flags[slot.row].bitwise_or_(found)
+
+    def collect(self) -> Tensor:
+        return self.flags
+
+
+class ReferenceRun(Run):
+    """For a graph with guards, in plain PyTorch."""
+
+    def start(self) -> None:
+        self.found: dict[int, Tensor] = {}
+
+    def inject(self, x: Tensor, row: int, axes: Axes) -> Tensor:
+        if self.flip_starts is not None:
+            rare.flip_(x, self.flip_starts[row], self.flip_entries, *axes)
+        return x
+
+    def guard(self, x: Tensor, entered: Tensor | None, slot: Slot, axes: Axes) -> Tensor:
+        maps = to_maps(x, axes, self.batch)
+        limits = site_limits(self.limits, slot, maps)
+        found = reference.detect(
+            maps, limits, None if entered is None else to_maps(entered, axes, self.batch)
+        )
+        self.found[slot.row] = found.expand(self.batch)
+        rule = axes.rule_in_effect(self.rule)
+        return x if rule == "monitor" else self.restrict(x, limits, found, rule, axes)
+
+    def restrict(self, x: Tensor, limits: Tensor, found: Tensor, rule: str, axes: Axes) -> Tensor:
+        if portable.is_known_healthy(found):
+            return x
+        return from_maps(reference.restrict(to_maps(x, axes, self.batch), limits, rule), axes)
+
+    def collect(self) -> Tensor:
+        silent = self.limits.new_zeros(self.batch, dtype=torch.int32)
+        return torch.stack([self.found.get(row, silent) for row in range(self.sites)])
+
+
+class InductorRun(ReferenceRun):
+    """For a graph with guards under Inductor, where the map rules' statistics must wait for a fault."""
+
+    def restrict(self, x: Tensor, limits: Tensor, found: Tensor, rule: str, axes: Axes) -> Tensor:
+        if rule not in MAP_RULES:
+            return super().restrict(x, limits, found, rule, axes)
+        x = x.clone()
+        rare.repair_(x, limits, found, rule, *axes)
+        return x

@@ -1,0 +1,111 @@
+"""What a call found, per sample, and its effect on the outputs."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rangetriton.axes import Axes, from_maps, to_maps
+from rangetriton.errors import RangetritonError
+from rangetriton.rules import NON_FINITE, OUT_OF_BOUNDS
+from rangetriton.samples import Owner
+from rangetriton.trees import Structure
+
+
+class Status(NamedTuple):
+    """Tensors with an entry per sample, on the model's device."""
+
+    out_of_bounds: Tensor  # some site saw a value outside its bounds, NaN included
+    non_finite: Tensor  # a NaN or Inf entered or left a site's operation, or reached the output
+    first_site: Tensor  # index into the module's `sites` of the first one out of bounds, or -1
+
+    @property
+    def flagged(self) -> Tensor:
+        return self.out_of_bounds | self.non_finite
+
+
+class Outcome(NamedTuple):
+    """One execution, with its result still taken apart."""
+
+    tensors: list[Tensor]
+    structure: Structure
+    owners: list[Owner]
+    status: Status
+    alarmed: Tensor  # bool [samples, sites]
+
+
+def conclude(outputs: Sequence[Tensor], owners: Sequence[Owner], flags: Tensor, spoil: bool) -> list[Tensor]:
+    """The outputs, then a `Status`, then `alarmed`. With `spoil`, a non-finite sample gets no usable answer."""
+    sites, batch = flags.shape
+    alarmed = (flags & OUT_OF_BOUNDS) != 0
+    order = torch.arange(sites, device=flags.device).unsqueeze(1)
+    first = torch.where(alarmed, order, sites).amin(0)
+    non_finite = (flags & NON_FINITE).amax(0) != 0
+    for x, owner in zip(outputs, owners, strict=True):
+        if isinstance(x, Tensor) and x.is_floating_point():
+            non_finite = non_finite | _holds_non_finite(x, owner, batch).to(flags.device)
+    if spoil:
+        outputs = [_spoiled(x, owner, non_finite) for x, owner in zip(outputs, owners, strict=True)]
+    return [*outputs, first < sites, non_finite, torch.where(first < sites, first, -1), alarmed.t()]
+
+
+def _holds_non_finite(x: Tensor, owner: Owner, batch: int) -> Tensor:
+    bad = ~(x.abs() < torch.inf)
+    if isinstance(owner, Axes):
+        return to_maps(bad, owner, batch).flatten(1).any(1)
+    return bad.any() if owner is None else bad.any() & (torch.arange(batch, device=x.device) == owner)
+
+
+def _spoiled(x: Tensor, owner: Owner, non_finite: Tensor) -> Tensor:
+    if not isinstance(x, Tensor):
+        return x
+    non_finite = non_finite.to(x.device)
+    marker = (
+        torch.nan
+        if x.is_floating_point() or x.is_complex()
+        else {torch.uint8: 255, torch.bool: False}.get(x.dtype, -1)
+    )
+    if not isinstance(owner, Axes):
+        return x.masked_fill(non_finite.any() if owner is None else non_finite[owner], marker)
+    maps = to_maps(x, owner, non_finite.shape[0])
+    return from_maps(maps.masked_fill(non_finite.reshape(-1, *[1] * (maps.ndim - 1)), marker), owner)
+
+
+def replace_outputs(
+    outcome: Outcome, rows: Sequence[int], tensors: Sequence[Tensor], owners: Sequence[Owner], batch: int
+) -> Outcome:
+    """`outcome` with the samples at `rows` taken from the first samples of another result of size `batch`."""
+    place = {row: position for position, row in enumerate(rows)}
+    spare: dict[int | None, list[tuple[Tensor, Owner]]] = {}
+    for x, owner in zip(tensors, owners, strict=True):
+        spare.setdefault(owner if isinstance(owner, int) else None, []).append((x, owner))
+    merged = []
+    for x, owner in zip(outcome.tensors, outcome.owners, strict=True):
+        if isinstance(owner, int) and owner not in place:
+            merged.append(x)
+            continue
+        candidates = spare.get(place[owner] if isinstance(owner, int) else None)
+        if not candidates:
+            raise RangetritonError("The fallback must return the same structure as the protected model.")
+        new, new_owner = candidates.pop(0)
+        if isinstance(owner, Axes):
+            x = x.clone()
+            ours = to_maps(x, owner, len(outcome.alarmed))
+            theirs = to_maps(new, new_owner if isinstance(new_owner, Axes) else owner, batch)[: len(rows)]
+            if ours.shape[1:] != theirs.shape[1:]:
+                raise RangetritonError(
+                    f"The fallback returned {tuple(new.shape)} in place of {tuple(x.shape)}."
+                )
+            ours[list(rows)] = theirs.to(x)
+        merged.append(new if isinstance(owner, int) else x)
+    return outcome._replace(tensors=merged)
+
+
+def replace_samples(outcome: Outcome, rows: Sequence[int], rerun: Outcome) -> Outcome:
+    """`outcome` with the outputs and findings of the samples at `rows` taken from `rerun`."""
+    index = torch.tensor(rows, device=outcome.alarmed.device)
+    pairs = zip((*outcome.status, outcome.alarmed), (*rerun.status, rerun.alarmed), strict=True)
+    *status, alarmed = (old.index_copy(0, index, new[: len(rows)]) for old, new in pairs)
+    merged = replace_outputs(outcome, rows, rerun.tensors, rerun.owners, len(rerun.alarmed))
+    return merged._replace(status=Status(*status), alarmed=alarmed)

@@ -1,0 +1,67 @@
+"""Checksums of stored tensors, and a host copy to restore them from."""
+
+import zlib
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+
+class Vault:
+    def __init__(self, names: Sequence[str], tensors: Sequence[Tensor]) -> None:
+        self.names = list(names)
+        self.copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+        self.devices = [tensor.device for tensor in tensors]
+        self._addresses: list[int] = []
+        self._summer: Callable[[], list[int]] = list
+        self.checksums = self._current_checksums(tensors)
+
+    def scrub(self, tensors: Sequence[Tensor]) -> list[str]:
+        """Restore the tensors that have changed, and name them."""
+        now = self._current_checksums(tensors)
+        if now == self.checksums:
+            return []
+        damaged = [i for i, (a, b) in enumerate(zip(now, self.checksums, strict=True)) if a != b]
+        for i in damaged:
+            tensor, copy = tensors[i], self.copies[i]
+            if _geometry(tensor) == _geometry(copy):
+                tensor.detach().copy_(copy)
+            else:
+                tensor.data = copy.to(self.devices[i], copy=True)
+        now = self._current_checksums(tensors)
+        if failed := [self.names[i] for i in damaged if now[i] != self.checksums[i]]:
+            raise RuntimeError(f"The host copy of {failed[0]!r} is damaged too. Load the weights again.")
+        return [self.names[i] for i in damaged]
+
+    def replace_last(self, tensors: Sequence[Tensor]) -> None:
+        """Take a new last tensor as right, without forgiving damage to the others."""
+        self.copies[-1] = tensors[-1].to("cpu", copy=True)
+        self.checksums[-1] = self._current_checksums(tensors)[-1]
+
+    def _current_checksums(self, tensors: Sequence[Tensor]) -> list[int]:
+        addresses = list(map(Tensor.data_ptr, tensors))
+        if addresses != self._addresses:
+            self._addresses, self._summer = addresses, _summer([tensor.detach() for tensor in tensors])
+        return self._summer()
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_addresses": [], "_summer": list}
+
+
+def _geometry(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _summer(tensors: list[Tensor]) -> Callable[[], list[int]]:
+    device = tensors[0].device
+    if device.type == "cuda" and all(tensor.device == device for tensor in tensors):
+        from rangetriton.kernels.checksum import Checksummer
+
+        checksummer = Checksummer(tensors)
+        return lambda: checksummer().tolist()
+    return lambda: [zlib.crc32(_stored_bytes(tensor).numpy().data) for tensor in tensors]
+
+
+def _stored_bytes(tensor: Tensor) -> Tensor:
+    in_memory_order = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    return in_memory_order.contiguous().view(-1).cpu().view(torch.uint8)
