@@ -4,8 +4,6 @@ The left matrix has a row for each output position, holding its window tap by ta
 the input and never stored. The right one is the weight in channels-last order.
 """
 
-import math
-
 import torch
 import triton
 import triton.language as tl
@@ -14,11 +12,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rangetriton.kernels import rounding
 from rangetriton.kernels.dependent import await_previous_kernel
-from rangetriton.kernels.epilogue import epilogue_arguments, finish, load_residual, pool_pairs, store, tile_of
+from rangetriton.kernels.epilogue import epilogue_arguments, finish, finish_pooled, load_residual, place_of
 from rangetriton.kernels.geometry import (
     below,
-    box_rows,
-    consecutive_rows,
     index_type,
     load_tap,
     sweep_of,
@@ -34,6 +30,13 @@ _SUM_ROWS, _SUM_CHANNELS = 16, 64
 
 
 @triton.jit
+def _no_sums(PLAN: tl.constexpr):
+    LEFT: tl.constexpr = PLAN.channels if PLAN.transposed else PLAN.rows
+    RIGHT: tl.constexpr = PLAN.rows if PLAN.transposed else PLAN.channels
+    return tl.zeros((LEFT, RIGHT), tl.float32)
+
+
+@triton.jit
 def _multiply_add(windows, weights, sums, PLAN: tl.constexpr):
     if PLAN.tf32:
         windows = round_to_tf32(windows)
@@ -41,6 +44,8 @@ def _multiply_add(windows, weights, sums, PLAN: tl.constexpr):
             weights = round_to_tf32(weights)
     if rounding.INTERPRETED:
         windows, weights = rounding.widen(windows), rounding.widen(weights)
+    if PLAN.transposed:
+        windows, weights = weights.T, windows.T
     return tl.dot(windows, weights, sums, input_precision="tf32" if PLAN.tf32 else "ieee")
 
 
@@ -54,7 +59,7 @@ def _gathered_sums(x, weight, rows, tile, X: tl.constexpr, SWEEP: tl.constexpr, 
     windows = x + window_offsets(rows, X, SWEEP)
     filters = weight + tl.minimum(tile.channel, SWEEP.channels - 1) * DEPTH + lane[:, None]
     first_step = tl.program_id(1) * STEPS if PLAN.splits > 1 else 0
-    sums = tl.zeros((PLAN.rows, PLAN.channels), tl.float32)
+    sums = _no_sums(PLAN)
     for step in range(STEPS):
         start = (first_step + step) * PLAN.depth
         # Both sides are masked past the end: zero times a neighbour's Inf would be a false NaN.
@@ -62,13 +67,15 @@ def _gathered_sums(x, weight, rows, tile, X: tl.constexpr, SWEEP: tl.constexpr, 
         if TAPS == 1:
             tap, channel = 0, start + lane[None, :]
         elif X.channels % PLAN.depth == 0:
-            tap, channel = start // X.channels, start % X.channels + lane[None, :]
+            # Written as a product, the channel tells Triton how it is aligned.
+            tap = start // X.channels
+            channel = (first_step + step) % (X.channels // PLAN.depth) * PLAN.depth + lane[None, :]
         else:
             tap, channel = (start + lane[None, :]) // X.channels, (start + lane[None, :]) % X.channels
         down, across = tap // SWEEP.window_width, tap % SWEEP.window_width
         inputs = load_tap(windows + channel, rows, down, across, exists[None, :], X, SWEEP)
         sums = _multiply_add(inputs, tl.load(filters + start, exists[:, None], 0.0), sums, PLAN)
-    return sums
+    return sums.T if PLAN.transposed else sums
 
 
 @triton.jit
@@ -78,7 +85,7 @@ def _described_sums(
     """A descriptor reads zeros outside its tensor, which gives the padding for nothing."""
     DEPTH: tl.constexpr = SWEEP.window_height * SWEEP.window_width * X.channels
     first = corner[0].to(tl.int32)
-    sums = tl.zeros((PLAN.rows, PLAN.channels), tl.float32)
+    sums = _no_sums(PLAN)
     for start in range(0, DEPTH, PLAN.depth):
         if PLAN.box.samples == 0:
             inputs = x.load([first, start])
@@ -92,24 +99,7 @@ def _described_sums(
             w = corner[2].to(tl.int32) + tap % SWEEP.window_width * SWEEP.dilation_width - SWEEP.padding_width
             inputs = x.load([first, h, w, start % X.channels]).reshape(PLAN.rows, PLAN.depth)
         sums = _multiply_add(inputs, weight.load([first_channel.to(tl.int32), start]).T, sums, PLAN)
-    return sums
-
-
-@triton.jit
-def _place(number, samples, SWEEP: tl.constexpr, PLAN: tl.constexpr):
-    """Tiles of the same rows are numbered together, so that they find their input in the cache."""
-    ACROSS: tl.constexpr = (SWEEP.channels + PLAN.channels - 1) // PLAN.channels
-    block = number // ACROSS
-    if PLAN.box.samples == 0:
-        corner = (block * PLAN.rows,)
-        rows = consecutive_rows(corner[0], samples, PLAN.rows, SWEEP.height, SWEEP.width)
-    else:
-        TALL: tl.constexpr = (SWEEP.height + PLAN.box.height - 1) // PLAN.box.height
-        BROAD: tl.constexpr = (SWEEP.width + PLAN.box.width - 1) // PLAN.box.width
-        sample = block // (TALL * BROAD) * PLAN.box.samples
-        corner = (sample, block // BROAD % TALL * PLAN.box.height, block % BROAD * PLAN.box.width)
-        rows = box_rows(corner, samples, PLAN.box, SWEEP, 1)
-    return corner, rows, number % ACROSS * PLAN.channels
+    return sums.T if PLAN.transposed else sums
 
 
 @triton.jit
@@ -123,23 +113,18 @@ def _layer_tile(
     OUT: tl.constexpr,
     RESIDUAL: tl.constexpr,
     SWEEP: tl.constexpr,
-    POOL: tl.constexpr,
     PLAN: tl.constexpr,
 ):
-    corner, rows, first_channel = _place(number, samples, SWEEP, PLAN)
-    tile = tile_of(rows, first_channel, PLAN.channels, SWEEP.channels)
-    residual = load_residual(epilogue, rows, tile, RESIDUAL) if RESIDUAL is not None else None
+    place = place_of(number, samples, SWEEP, PLAN)
+    residual = load_residual(epilogue, place, RESIDUAL) if RESIDUAL is not None else None
     if PLAN.descriptors:
-        sums = _described_sums(x, weight, corner, first_channel, X, SWEEP, PLAN)
+        sums = _described_sums(x, weight, place.corner, place.first_channel, X, SWEEP, PLAN)
     else:
-        sums = _gathered_sums(x, weight, rows, tile, X, SWEEP, PLAN)
-    y = finish(sums, residual, tile, epilogue)
-    if POOL is None:
-        store(y, rows, tile, epilogue, OUT)
+        sums = _gathered_sums(x, weight, place.rows, place.tile, X, SWEEP, PLAN)
+    if epilogue.pooling == "none":
+        finish(sums, residual, place, epilogue, OUT, SWEEP, PLAN)
     else:
-        pooled_rows = box_rows(corner, samples, PLAN.box, SWEEP, 2)
-        pooled_tile = tile_of(pooled_rows, first_channel, PLAN.channels, SWEEP.channels)
-        store(pool_pairs(y, pooled_tile, epilogue, PLAN.box, POOL), pooled_rows, pooled_tile, epilogue, OUT)
+        finish_pooled(sums, residual, place, epilogue, OUT, SWEEP, PLAN)
 
 
 @triton.jit(do_not_specialize=["samples", "tiles"])
@@ -153,25 +138,27 @@ def _layer_kernel(
     OUT: tl.constexpr,
     RESIDUAL: tl.constexpr,
     SWEEP: tl.constexpr,
-    POOL: tl.constexpr,
     PLAN: tl.constexpr,
     INDEX: tl.constexpr,
 ):
     await_previous_kernel(PLAN.dependent)
     if PLAN.programs == 0:
         number = tl.program_id(0).to(INDEX)
-        _layer_tile(number, x, weight, epilogue, samples, X, OUT, RESIDUAL, SWEEP, POOL, PLAN)
+        _layer_tile(number, x, weight, epilogue, samples, X, OUT, RESIDUAL, SWEEP, PLAN)
     else:
-        # Flattened, the pipeline fetches the next tile's operands during this tile's tail.
-        for turn in tl.range(tl.program_id(0), tiles, PLAN.programs, flatten=True):
+        # A sum of one step leaves this the only loop, so later tiles load during this tile's tail.
+        for turn in tl.range(tl.program_id(0), tiles, PLAN.programs, num_stages=PLAN.stages):
             number = tl.cast(turn, INDEX)
-            _layer_tile(number, x, weight, epilogue, samples, X, OUT, RESIDUAL, SWEEP, POOL, PLAN)
+            _layer_tile(number, x, weight, epilogue, samples, X, OUT, RESIDUAL, SWEEP, PLAN)
 
 
 @triton.jit
-def _part(parts, part, samples, rows, tile, SWEEP: tl.constexpr):
-    row = tl.cast(part * samples, rows.index.dtype) * (SWEEP.height * SWEEP.width) + rows.index
-    return parts + row * SWEEP.channels + tile.channel
+def _part(parts, part, place, SWEEP: tl.constexpr):
+    row = (
+        tl.cast(part * place.samples, place.rows.number.dtype) * (SWEEP.height * SWEEP.width)
+        + place.rows.number
+    )
+    return parts + row * SWEEP.channels + place.tile.channel
 
 
 @triton.jit(do_not_specialize=["samples"])
@@ -179,10 +166,9 @@ def _parts_kernel(
     x, weight, parts, samples, X: tl.constexpr, SWEEP: tl.constexpr, PLAN: tl.constexpr, INDEX: tl.constexpr
 ):
     await_previous_kernel(PLAN.dependent)
-    _, rows, first_channel = _place(tl.program_id(0).to(INDEX), samples, SWEEP, PLAN)
-    tile = tile_of(rows, first_channel, PLAN.channels, SWEEP.channels)
-    sums = _gathered_sums(x, weight, rows, tile, X, SWEEP, PLAN)
-    tl.store(_part(parts, tl.program_id(1), samples, rows, tile, SWEEP), sums, tile.valid)
+    place = place_of(tl.program_id(0).to(INDEX), samples, SWEEP, PLAN)
+    sums = _gathered_sums(x, weight, place.rows, place.tile, X, SWEEP, PLAN)
+    tl.store(_part(parts, tl.program_id(1), place, SWEEP), sums, place.tile.valid)
 
 
 @triton.jit(do_not_specialize=["samples"])
@@ -197,13 +183,12 @@ def _sum_kernel(
     INDEX: tl.constexpr,
 ):
     await_previous_kernel(PLAN.dependent)
-    _, rows, first_channel = _place(tl.program_id(0).to(INDEX), samples, SWEEP, PLAN)
-    tile = tile_of(rows, first_channel, PLAN.channels, SWEEP.channels)
-    residual = load_residual(epilogue, rows, tile, RESIDUAL) if RESIDUAL is not None else None
-    sums = tl.zeros((PLAN.rows, PLAN.channels), tl.float32)
+    place = place_of(tl.program_id(0).to(INDEX), samples, SWEEP, PLAN)
+    residual = load_residual(epilogue, place, RESIDUAL) if RESIDUAL is not None else None
+    sums = tl.zeros(place.tile.valid.shape, tl.float32)
     for part in tl.static_range(PLAN.splits):
-        sums += tl.load(_part(parts, part, samples, rows, tile, SWEEP), tile.channel_valid)
-    store(finish(sums, residual, tile, epilogue), rows, tile, epilogue, OUT)
+        sums += tl.load(_part(parts, part, place, SWEEP), place.tile.channel_valid)
+    finish(sums, residual, place, epilogue, OUT, SWEEP, PLAN)
 
 
 def _readable(x: Tensor, layer: Layer, plan: Plan) -> tuple[Tensor, Layer]:
@@ -234,31 +219,23 @@ def launch_gemm(x: Tensor, layer: Layer, tail: Tail, pool: Pool | None, out: Ten
     """Fill `out` through `apply_tail`. There is a `pool` only if `plan.pooled`."""
     x, layer = _readable(x, layer, plan)
     samples, sweep = len(x), sweep_of(x, layer)
-    size = (samples, sweep.height, sweep.width)
     epilogue = epilogue_arguments(layer, tail, pool, out, sweep[:3])
-
-    def tiles(plan: Plan) -> int:
-        blocks = (
-            map(triton.cdiv, size, plan.box)
-            if plan.box.samples
-            else [triton.cdiv(math.prod(size), plan.rows)]
-        )
-        return math.prod(blocks) * triton.cdiv(sweep.channels, plan.channels)
 
     parts = x.new_empty(plan.splits * out.numel(), dtype=torch.float32) if plan.splits > 1 else None
     index = index_type(x, layer.weight, tail.residual, out, parts)
     common = {"samples": samples, "SWEEP": sweep, "INDEX": index, **plan.launch_options()}
     if parts is not None:
-        _parts_kernel[(tiles(plan), plan.splits)](x, layer.weight, parts, X=view_of(x), PLAN=plan, **common)
+        _parts_kernel[(plan.tiles(samples, sweep), plan.splits)](
+            x, layer.weight, parts, X=view_of(x), PLAN=plan, **common
+        )
         summing = plan._replace(rows=_SUM_ROWS, channels=_SUM_CHANNELS)
-        _sum_kernel[(tiles(summing),)](parts, PLAN=summing, **epilogue, **common)
+        _sum_kernel[(summing.tiles(samples, sweep),)](parts, PLAN=summing, **epilogue, **common)
         return
-    count = tiles(plan)
+    count = plan.tiles(samples, sweep)
     _layer_kernel[(min(count, plan.programs or count),)](
         *(_descriptors(x, layer.weight, plan) if plan.descriptors else (x, layer.weight)),
         tiles=count,
         X=view_of(x),
-        POOL=None if pool is None else pool.window.kind,
         PLAN=plan,
         **epilogue,
         **common,

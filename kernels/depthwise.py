@@ -5,9 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from rangetriton.kernels.dependent import await_previous_kernel
-from rangetriton.kernels.epilogue import epilogue_arguments, finish, load_residual, store, tile_of
+from rangetriton.kernels.epilogue import epilogue_arguments, finish, load_residual, place_of
 from rangetriton.kernels.geometry import (
-    consecutive_rows,
     index_type,
     load_tap,
     sweep_of,
@@ -35,20 +34,18 @@ def _depthwise_kernel(
     INDEX: tl.constexpr,
 ):
     await_previous_kernel(PLAN.dependent)
-    ACROSS: tl.constexpr = (SWEEP.channels + PLAN.channels - 1) // PLAN.channels
-    number = tl.program_id(0).to(INDEX)
-    rows = consecutive_rows(number // ACROSS * PLAN.rows, samples, PLAN.rows, SWEEP.height, SWEEP.width)
-    tile = tile_of(rows, number % ACROSS * PLAN.channels, PLAN.channels, SWEEP.channels)
-    residual = load_residual(epilogue, rows, tile, RESIDUAL) if RESIDUAL is not None else None
+    place = place_of(tl.program_id(0).to(INDEX), samples, SWEEP, PLAN)
+    rows, tile = place.rows, place.tile
+    residual = load_residual(epilogue, place, RESIDUAL) if RESIDUAL is not None else None
     windows = x + window_offsets(rows, X, SWEEP) + tile.channel * X.channel_stride
     filters = weight + tile.channel * WEIGHT.channel_stride
-    sums = tl.zeros((PLAN.rows, PLAN.channels), tl.float32)
+    sums = tl.zeros(tile.valid.shape, tl.float32)
     for down in range(SWEEP.window_height):
         for across in tl.static_range(SWEEP.window_width):
             inputs = load_tap(windows, rows, down, across, tile.channel_valid, X, SWEEP)
             tap = filters + down * WEIGHT.height_stride + across * WEIGHT.width_stride
             sums += widen(inputs) * widen(tl.load(tap, tile.channel_valid))
-    store(finish(sums, residual, tile, epilogue), rows, tile, epilogue, OUT)
+    finish(sums, residual, place, epilogue, OUT, SWEEP, PLAN)
 
 
 def launch_depthwise(x: Tensor, layer: Layer, tail: Tail, out: Tensor, plan: Plan) -> None:
@@ -58,10 +55,7 @@ def launch_depthwise(x: Tensor, layer: Layer, tail: Tail, out: Tensor, plan: Pla
     if plan.repack:
         # As the model stores them, the channels of one tap each lie in another cache line.
         weight = pack(weight, plan.dependent)
-    tiles = triton.cdiv(len(x) * sweep.height * sweep.width, plan.rows) * triton.cdiv(
-        sweep.channels, plan.channels
-    )
-    _depthwise_kernel[(tiles,)](
+    _depthwise_kernel[(plan.tiles(len(x), sweep),)](
         x,
         weight,
         samples=len(x),

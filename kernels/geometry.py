@@ -23,6 +23,7 @@ class View(NamedTuple):
     channel_stride: int
     height_stride: int
     width_stride: int
+    evenly_spaced: bool  # the positions of all samples are the rows of one matrix
 
 
 def view_of(tensor: Tensor) -> View:
@@ -39,14 +40,8 @@ def view_of(tensor: Tensor) -> View:
         height_stride = width * width_stride
     if samples == 1:
         sample_stride = max(height * height_stride, channels * channel_stride)
-    return View(channels, height, width, sample_stride, channel_stride, height_stride, width_stride)
-
-
-@triton.constexpr_function
-def is_matrix(view):
-    """Whether all positions of all samples are evenly spaced."""
-    line = view.width * view.width_stride
-    return view.height_stride == line and view.sample_stride == view.height * line
+    even = height_stride == width * width_stride and sample_stride == height * height_stride
+    return View(channels, height, width, sample_stride, channel_stride, height_stride, width_stride, even)
 
 
 def extent(tensor: Tensor) -> int:
@@ -83,28 +78,28 @@ def sweep_of(x: Tensor, layer: Layer) -> Sweep:
 
 
 class Rows(NamedTuple):
-    """A tile's rows, as [rows, 1] tensors. Rows that overhang repeat one that exists, so loads need no mask."""
+    """A tile's rows, as [rows, 1] tensors. A row that overhangs repeats a real one, so loads need no mask."""
 
     sample: tl.tensor
     h: tl.tensor
     w: tl.tensor
     position: tl.tensor  # within the sample
-    index: tl.tensor  # within the batch
+    number: tl.tensor  # within the batch
     valid: tl.tensor
     first_sample: tl.tensor
     last_sample: tl.tensor
 
 
 @triton.jit
-def consecutive_rows(first, samples, ROWS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
-    POSITIONS: tl.constexpr = HEIGHT * WIDTH
+def consecutive_rows(first, samples, ROWS: tl.constexpr, MAP: tl.constexpr):
+    POSITIONS: tl.constexpr = MAP.height * MAP.width
     last = samples.to(first.dtype) * POSITIONS - 1
     wanted = first + tl.arange(0, ROWS)[:, None]
-    index = tl.minimum(wanted, last)
-    position = index % POSITIONS
+    number = tl.minimum(wanted, last)
+    position = number % POSITIONS
     last_sample = tl.minimum(first + ROWS - 1, last) // POSITIONS
-    h, w = position // WIDTH, position % WIDTH
-    return Rows(index // POSITIONS, h, w, position, index, wanted <= last, first // POSITIONS, last_sample)
+    h, w = position // MAP.width, position % MAP.width
+    return Rows(number // POSITIONS, h, w, position, number, wanted <= last, first // POSITIONS, last_sample)
 
 
 class Box(NamedTuple):
@@ -116,31 +111,55 @@ class Box(NamedTuple):
 
 
 @triton.jit
-def box_rows(corner, samples, BOX: tl.constexpr, SWEEP: tl.constexpr, SHRINK: tl.constexpr):
-    """The rows of the box at `corner`, in maps that pooling has made `SHRINK` times smaller each way."""
-    TALL: tl.constexpr = BOX.height // SHRINK
-    BROAD: tl.constexpr = BOX.width // SHRINK
-    HEIGHT: tl.constexpr = SWEEP.height // SHRINK
-    WIDTH: tl.constexpr = SWEEP.width // SHRINK
-    row = tl.arange(0, BOX.samples * TALL * BROAD)[:, None]
-    sample = corner[0] + row // (TALL * BROAD)
-    h = corner[1] // SHRINK + row // BROAD % TALL
-    w = corner[2] // SHRINK + row % BROAD
+def box_rows(corner, row, samples, PLAN: tl.constexpr, MAP: tl.constexpr, SHRINK: tl.constexpr):
+    """The given rows of the box at `corner`, after pooling has made maps `SHRINK` times smaller each way."""
+    TALL: tl.constexpr = PLAN.box.height // SHRINK
+    BROAD: tl.constexpr = PLAN.box.width // SHRINK
+    HEIGHT: tl.constexpr = MAP.height // SHRINK
+    WIDTH: tl.constexpr = MAP.width // SHRINK
+    sample = corner[0] + row[:, None] // (TALL * BROAD)
+    h = corner[1] // SHRINK + row[:, None] // BROAD % TALL
+    w = corner[2] // SHRINK + row[:, None] % BROAD
     valid = sample < samples
     sample = tl.minimum(sample, samples - 1)
     if HEIGHT % TALL != 0 or WIDTH % BROAD != 0:
         valid &= (h < HEIGHT) & (w < WIDTH)
         h, w = tl.minimum(h, HEIGHT - 1), tl.minimum(w, WIDTH - 1)
     position = h * WIDTH + w
-    last_sample = tl.minimum(corner[0] + BOX.samples, samples) - 1
+    last_sample = tl.minimum(corner[0] + PLAN.box.samples, samples) - 1
     return Rows(sample, h, w, position, sample * (HEIGHT * WIDTH) + position, valid, corner[0], last_sample)
+
+
+@triton.jit
+def locate(number, SWEEP: tl.constexpr, PLAN: tl.constexpr):
+    """A tile's corner and first channel. Tiles of the same rows are neighbours, to share the cache."""
+    ACROSS: tl.constexpr = (SWEEP.channels + PLAN.channels - 1) // PLAN.channels
+    block = number // ACROSS
+    if PLAN.box.samples == 0:
+        corner = (block * PLAN.rows,)
+    else:
+        TALL: tl.constexpr = (SWEEP.height + PLAN.box.height - 1) // PLAN.box.height
+        BROAD: tl.constexpr = (SWEEP.width + PLAN.box.width - 1) // PLAN.box.width
+        sample = block // (TALL * BROAD) * PLAN.box.samples
+        corner = (sample, block // BROAD % TALL * PLAN.box.height, block % BROAD * PLAN.box.width)
+    return corner, number % ACROSS * PLAN.channels
+
+
+@triton.jit
+def rows_at(corner, skip, samples, COUNT: tl.constexpr, SWEEP: tl.constexpr, PLAN: tl.constexpr):
+    """`COUNT` rows of the tile at `corner`, after the first `skip`."""
+    if PLAN.box.samples == 0:
+        rows = consecutive_rows(corner[0] + skip, samples, COUNT, SWEEP)
+    else:
+        rows = box_rows(corner, skip + tl.arange(0, COUNT), samples, PLAN, SWEEP, 1)
+    return rows
 
 
 @triton.jit
 def row_offsets(rows, VIEW: tl.constexpr):
     """Where each row starts in a tensor whose maps have the size that the rows were made for."""
-    if is_matrix(VIEW):
-        offsets = rows.index * VIEW.width_stride
+    if VIEW.evenly_spaced:
+        offsets = rows.number * VIEW.width_stride
     else:
         offsets = rows.sample * VIEW.sample_stride + rows.h * VIEW.height_stride + rows.w * VIEW.width_stride
     return offsets
@@ -169,7 +188,7 @@ def load_tap(windows, rows, down, across, mask, X: tl.constexpr, SWEEP: tl.const
     if SWEEP.padding_width != 0:
         column = rows.w * SWEEP.stride_width - SWEEP.padding_width + w
         mask = mask & (column >= 0) & (column < X.width)
-    index: tl.constexpr = rows.index.dtype
+    index: tl.constexpr = rows.number.dtype
     return tl.load(
         windows + (tl.cast(h, index) * X.height_stride + tl.cast(w, index) * X.width_stride), mask, 0.0
     )

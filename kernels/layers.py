@@ -11,7 +11,7 @@ from triton.runtime.errors import OutOfResources
 from rangetriton.kernels import choices, rounding
 from rangetriton.kernels.arguments import has_map_rule
 from rangetriton.kernels.execution import run_plan
-from rangetriton.kernels.geometry import is_matrix, sweep_of, view_of
+from rangetriton.kernels.geometry import sweep_of, view_of
 from rangetriton.kernels.operands import Layer, Pool, Tail
 from rangetriton.kernels.plans import LIBRARY, Device, Plan, Problem, candidates, interpreter_plan
 from rangetriton.kernels.tuning import Operands, fastest
@@ -50,7 +50,7 @@ def problem_of(x: Tensor, layer: Layer, tail: Tail, pool: Pool | None, out: Tens
         groups=layer.groups,
         element_size=x.element_size(),
         tf32=x.dtype == torch.float32 and not rounding.INTERPRETED and allows_tf32(layer),
-        evenly_spaced=bool(is_matrix(view_of(x))),
+        evenly_spaced=view_of(x).evenly_spaced,
         poolable=pool is not None and sweep.height % 2 == sweep.width % 2 == 0 and _pools_pairs(tail, pool),
     )
 

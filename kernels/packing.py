@@ -49,7 +49,7 @@ def _pack_kernel(
     await_previous_kernel(DEPENDENT)
     ACROSS: tl.constexpr = (PACKED.channels + CHANNELS - 1) // CHANNELS
     tile = tl.program_id(0).to(INDEX)
-    rows = consecutive_rows(tile // ACROSS * ROWS, samples, ROWS, PACKED.height, PACKED.width)
+    rows = consecutive_rows(tile // ACROSS * ROWS, samples, ROWS, PACKED)
     channel = tile % ACROSS * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     h = rows.h - (PACKED.height - SOURCE.height) // 2
     w = rows.w - (PACKED.width - SOURCE.width) // 2
@@ -59,7 +59,7 @@ def _pack_kernel(
     if TF32:
         values = round_to_tf32(values)
     tl.store(
-        packed + rows.index * PACKED.channels + channel, values, rows.valid & (channel < PACKED.channels)
+        packed + rows.number * PACKED.channels + channel, values, rows.valid & (channel < PACKED.channels)
     )
 
 

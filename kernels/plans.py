@@ -21,9 +21,11 @@ class Plan(NamedTuple):
     stages: int = 3
     splits: int = 1  # programs that share each sum; a second kernel adds their parts in a fixed order
     box: Box = _NO_BOX  # without one, a tile's rows are consecutive
+    transposed: bool = False  # the product is made as channels × rows
     pooled: bool = False  # 2×2 pooling happens in the tile
     descriptors: bool = False  # operands arrive through Hopper's tensor memory accelerator
     programs: int = 0  # if set, this many stay resident and take tiles in turn
+    registers: int | None = None  # a cap for each thread
     tf32: bool = False
     repack: bool = False  # a first kernel rewrites the weights: rounded to TF32, or depthwise tap by tap
     dependent: bool = False  # the launch overlaps the end of the previous kernel (Hopper and later)
@@ -42,8 +44,18 @@ class Plan(NamedTuple):
         tile = f"implicit GEMM {self.rows}x{self.channels}x{self.depth}"
         return ", ".join([tile, *(note for note, applies in notes.items() if applies)])
 
-    def launch_options(self) -> dict[str, int]:
-        return {"num_warps": self.warps, "num_stages": self.stages, "launch_pdl": self.dependent}
+    def tiles(self, samples: int, sweep: Sweep) -> int:
+        size = (samples, sweep.height, sweep.width)
+        blocks = map(cdiv, size, self.box) if self.box.samples else [cdiv(math.prod(size), self.rows)]
+        return math.prod(blocks) * cdiv(sweep.channels, self.channels)
+
+    def launch_options(self) -> dict[str, int | None]:
+        return {
+            "maxnreg": self.registers,
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+            "launch_pdl": self.dependent,
+        }
 
 
 LIBRARY = Plan("library")
@@ -95,7 +107,8 @@ def candidates(problem: Problem, device: Device) -> list[Plan]:
     if problem.family == "gemm" and device.capability >= 80:
         plans = [_fitted(plan, problem, device) for plan in _gemm_tiles(problem, device)]
         if problem.poolable:
-            plans = [_pooled(plan, problem) for plan in plans if plan.splits == 1] + plans[-1:]
+            likeliest = plans[:1] + [plan for plan in plans if plan.descriptors][:1]
+            plans = [_pooled(plan, problem) for plan in likeliest] + plans
     elif problem.family == "depthwise":
         plans = _depthwise_tiles(problem, device)
     plans = [plan._replace(dependent=device.capability >= 90) for plan in plans]
@@ -127,20 +140,23 @@ def _gemm_tiles(problem: Problem, device: Device) -> list[Plan]:
         return [*small, *_split(shared, problem, device)]
     if problem.tiles(128, 128) < device.processors:
         plans = [Plan("gemm", 64, 64, step, stages=4), Plan("gemm", 64, 128, step, stages=4)]
-        described = [Plan("gemm", 64, 128, step, stages=5), Plan("gemm", 128, 128, step, 8, 4)]
+        described = [Plan("gemm", 128, 64, step, stages=4), Plan("gemm", 128, 128, step, 8, 4)]
+    elif problem.depth <= 2 * step:
+        # Memory sets the pace, and one step leaves nothing to overlap within a tile.
+        plans = [Plan("gemm", 64, 128, step), Plan("gemm", 64, 64, step)]
+        described = [Plan("gemm", 64, 128, step)]
+        if device.shared_bytes > 200_000 and problem.element_size == 2:
+            channels, stages = (128, 3) if problem.depth <= step else (64, 2)  # two fit on a processor
+            plans.append(Plan("gemm", 64, channels, 2 * step, stages=stages, programs=2 * device.processors))
     elif problem.sweep.channels <= 64:
         plans = [Plan("gemm", 128, 64, step), Plan("gemm", 64, 64, step)]
-        described = [
-            Plan("gemm", 128, 64, step),
-            Plan("gemm", 256, 64, step, 8, 4, programs=device.processors),
-        ]
+        described = [Plan("gemm", 128, 64, step), Plan("gemm", 256, 64, step, stages=2)]
     elif problem.depth < 8 * step:
-        # Memory sets the pace: small tiles, so that one program's tail overlaps its neighbours' loads.
         plans = [Plan("gemm", 64, 128, step), Plan("gemm", 128, 128, step, 8)]
-        described = [Plan("gemm", 64, 128, step), Plan("gemm", 64, 128, step, programs=2 * device.processors)]
+        described = [Plan("gemm", 64, 128, step), Plan("gemm", 128, 128, step, 8)]
     else:
         plans = [Plan("gemm", 128, 128, step, 8), Plan("gemm", 64, 128, step)]
-        largest = (128, 256) if problem.sweep.channels % 256 == 0 else (256, 128)
+        largest = (128, 256) if problem.tf32 else (256, 128)
         described = [Plan("gemm", 128, 128, step, 8), Plan("gemm", *largest, step, 8, 4)]
     if device.capability >= 90 and _suits_descriptors(problem, step):
         plans += [_with_descriptors(plan, problem) for plan in described]
@@ -174,7 +190,7 @@ def _with_descriptors(plan: Plan, problem: Problem) -> Plan:
 
 
 def _pooled(plan: Plan, problem: Problem) -> Plan:
-    return plan._replace(pooled=True, box=_box(plan.rows, problem, 2))
+    return plan._replace(pooled=True, registers=None, box=_box(plan.rows, problem, 2))
 
 
 def _box(rows: int, problem: Problem, shortest: int) -> Box:
@@ -190,11 +206,19 @@ def _fitted(plan: Plan, problem: Problem, device: Device) -> Plan:
     rows = plan.rows if plan.descriptors else _cover(problem.rows, plan.rows)
     channels = _cover(problem.sweep.channels, plan.channels)
     depth = _cover(problem.depth, plan.depth)
-    while depth > _SMALLEST_DOT and -problem.depth % depth > problem.depth // 4:
+    while _SMALLEST_DOT < depth < problem.depth and -problem.depth % depth > problem.depth // 4:
         depth //= 2
     # One stage's worth is left for the tail's changes of layout.
     stages = min(plan.stages, device.shared_bytes // ((rows + channels) * depth * problem.element_size) - 1)
-    return plan._replace(rows=rows, channels=channels, depth=depth, stages=max(stages, 2), tf32=problem.tf32)
+    plan = plan._replace(rows=rows, channels=channels, depth=depth, stages=max(stages, 2), tf32=problem.tf32)
+    if device.capability == 90 and (rows, channels, plan.warps) == (128, 128, 8):
+        plan = plan._replace(
+            registers=128
+        )  # it needs about that many, and one more would halve the residents
+    # Triton takes a reshaped left operand through registers, but a right one straight from shared memory.
+    return plan._replace(
+        transposed=plan.descriptors and plan.box != _NO_BOX and channels >= 64 and not plan.tf32
+    )
 
 
 def _depthwise_tiles(problem: Problem, device: Device) -> list[Plan]:

@@ -5,11 +5,8 @@ import torch
 from rangetriton.kernels.execution import run_plan
 from rangetriton.kernels.geometry import sweep_of
 from rangetriton.kernels.layers import run_layer
-from rangetriton.kernels.operands import Layer, NeuronFlips, Norm, Site, Tail
+from rangetriton.kernels.operands import Layer, Norm, Site, Tail
 from rangetriton.ops import portable
-
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-RULES = ["monitor", "ranger", "clipper", "backflip", "fmap_rescale", "fmap_avg"]
 
 
 def small_integers(*shape, dtype=torch.float32):
@@ -35,13 +32,6 @@ def site(samples, rule="clipper", low=-4.0, high=4.0):
 def norm(channels):
     return Norm(
         torch.randn(channels), torch.rand(channels) + 0.5, torch.randn(channels), torch.randn(channels), 1e-5
-    )
-
-
-def neuron_flips(samples, *entries):
-    entries = torch.tensor(sorted(entries), dtype=torch.int64).reshape(-1, 4)
-    return NeuronFlips(
-        torch.searchsorted(entries[:, 0].contiguous(), torch.arange(samples + 1)).int(), entries
     )
 
 

@@ -4,17 +4,16 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rangetriton.kernels import geometry
 from rangetriton.kernels.geometry import Box, sweep_of
-from rangetriton.kernels.operands import Layer, Pool, Tail, Window
+from rangetriton.kernels.operands import ACTIVATIONS, Layer, Pool, Tail, Window
 from rangetriton.kernels.plans import LIBRARY, Plan
-from tests.interpreter import kernel_device  # noqa: F401
+from rangetriton.rules import RULES
+from tests.kernels.cases import DTYPES, flips_at
 from tests.kernels.layer_cases import (
-    DTYPES,
-    RULES,
     assert_same,
     both,
     laid_out,
-    neuron_flips,
     norm,
     site,
     small_integers,
@@ -25,7 +24,7 @@ PLANS = {
     "gemm": GEMM,
     "split": GEMM._replace(splits=2),
     "box": GEMM._replace(box=Box(2, 4, 8)),
-    "descriptors": GEMM._replace(depth=16, box=Box(2, 4, 8), descriptors=True),
+    "descriptors": GEMM._replace(depth=16, box=Box(2, 4, 8), descriptors=True, transposed=True),
     "depthwise": Plan("depthwise", 64, 16),
     "library": LIBRARY,
 }
@@ -80,7 +79,9 @@ def test_any_geometry_and_layout_equals_the_portable_chain(kernel_device, family
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("plan", [None, LIBRARY, GEMM._replace(descriptors=True), GEMM._replace(programs=2)])
+@pytest.mark.parametrize(
+    "plan", [None, LIBRARY, GEMM._replace(descriptors=True), GEMM._replace(depth=64, programs=2)]
+)
 def test_linear_layer_on_tokens(kernel_device, plan, dtype):
     x = small_integers(3, 29, 40, dtype=dtype).transpose(1, 2).unsqueeze(-1)
     layer = Layer(
@@ -100,10 +101,8 @@ def test_descriptors_read_a_strided_pointwise_layer(kernel_device):
 def test_flips_are_flagged_and_repaired_as_in_the_portable_chain(kernel_device, family, rule):
     dtype = DTYPES[(RULES.index(rule) + list(PLANS).index(family)) % 3]
     x, layer = simple_layer(family, dtype)
-    top = 1 << (8 * dtype.itemsize - 2)
-    flips = neuron_flips(
-        3, *[(sample, 15, at, top) for sample in (0, 2) for at in (0, 7, 13, 23)], (1, 3, 5, 1)
-    )
+    top = 8 * dtype.itemsize - 2
+    flips = flips_at(3, *[(sample, 15, at, top) for sample in (0, 2) for at in (0, 7, 13, 23)], (1, 3, 5, 0))
     tail = Tail(flips=flips, site=site(3, rule, -64.0, 64.0))
     if family != "depthwise":  # a zero sum plus this bias is 1, which the flip turns into Inf
         layer.weight[15], layer.bias[15] = 0, 1
@@ -150,9 +149,7 @@ def test_lanes_outside_the_tensor_raise_no_alarm(kernel_device, family):
 def test_pooling_in_the_tile(kernel_device, family, kind, dtype):
     x, layer = simple_layer(family, dtype)
     x[2, 0, 0, 0] = torch.nan
-    tail = Tail(
-        flips=neuron_flips(3, (1, 2, 9, 1 << 6)), activation="relu", site=site(3, "monitor", 0.0, 20.0)
-    )
+    tail = Tail(flips=flips_at(3, (1, 2, 9, 6)), activation="relu", site=site(3, "monitor", 0.0, 20.0))
     pool = Pool(PAIRS._replace(kind=kind), site(3, "ranger", 0.0, 12.0))
     plan = PLANS[family]._replace(pooled=True)
     assert_same(
@@ -171,6 +168,38 @@ def test_any_pooling_follows(kernel_device, window, plan, rule):
     tail = Tail(activation="relu", site=site(3, rule, 0.0, 18.0))
     pool = Pool(window, site(3, rule, 0.0, 16.0))
     torch.testing.assert_close(*both(kernel_device, plan, x, layer, tail, pool))
+
+
+@pytest.mark.parametrize("on_input", [False, True])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_a_fault_changes_no_bit_of_another_sample_in_its_tile(kernel_device, activation, on_input):
+    x, layer = simple_layer("gemm", torch.bfloat16, make=torch.randn)
+    tail = Tail(
+        None, norm(16), torch.rand(16), None, activation, 0.1, site(3, low=-512.0, high=512.0), on_input
+    )
+    healthy, expected = both(kernel_device, GEMM, x, layer, tail)
+    torch.testing.assert_close(healthy, expected, rtol=2**-6, atol=2**-2)
+    residual = torch.zeros_like(healthy)
+    residual[1, 2, 3, 4] = -torch.inf  # which most activations would hide
+    faulty, _ = both(kernel_device, GEMM, x, layer, tail._replace(residual=residual))
+    assert_same(faulty[::2], healthy[::2])
+
+
+def test_float16_overflows_when_stored(kernel_device):
+    layer = Layer(torch.full((16, 16, 1, 1), 70.0, dtype=torch.float16), None)
+    x = torch.ones(2, 16, 2, 2, dtype=torch.float16) * torch.tensor([1, 70]).view(2, 1, 1, 1)
+    tail = Tail(scale=torch.full((16,), 2.0**-8), site=site(2, "monitor", 0.0, 1024.0))
+    ours, expected = both(kernel_device, GEMM, x, layer, tail)
+    assert_same(ours, expected)
+    assert ours[1].isinf().all()
+
+
+@pytest.mark.parametrize("family", ["gemm", "split", "descriptors", "depthwise"])
+def test_bounds_per_channel_and_64_bit_offsets(kernel_device, family, monkeypatch):
+    monkeypatch.setattr(geometry, "needs_wide_offsets", lambda elements: True)
+    x, layer = simple_layer(family, torch.float32)
+    bounded = site(3, "ranger")._replace(limits=torch.arange(16.0) * torch.tensor([[-1.0], [1.0]]))
+    assert_same(*both(kernel_device, PLANS[family], x, layer, Tail(site=bounded)))
 
 
 def error(y, exact):

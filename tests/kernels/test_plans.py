@@ -1,0 +1,143 @@
+"""The candidates for real layers, compiled for GPUs that need not be here."""
+
+import re
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rangetriton.kernels.execution import run_plan
+from rangetriton.kernels.layers import problem_of
+from rangetriton.kernels.operands import Layer, Pool, Tail, Window
+from rangetriton.kernels.plans import LIBRARY, Device, candidates
+from tests.interpreter import interpreted
+from tests.kernels.cases import dtypes, flips_at
+from tests.kernels.layer_cases import assert_same, both, laid_out, network_layer, site, small_integers
+from tests.offline import ARCHITECTURES, SHARED_MEMORY, recorded_launches
+
+PAIRS = Pool(Window("max", (2, 2), stride=(2, 2)), site(128))
+LAYERS = {
+    "stem": ((128, 3, 224, 64, 7, 2), {}),
+    "residual": ((128, 64, 56, 256), {"residual": True}),
+    "flipped": ((128, 512, 28, 1024, 1, 2), {"flips": flips_at(128, (0, 0, 0, 0)), "rule": "backflip"}),
+    "3x3": ((128, 256, 14, 256, 3), {}),
+    "tf32": ((128, 256, 14, 256, 3), {"dtype": torch.float32}),
+    "batch 1": ((1, 512, 7, 512, 3), {"dtype": torch.float16}),
+    "pooled": ((128, 128, 112, 128, 3), {"pool": PAIRS}),
+    "depthwise": ((128, 144, 56, 144, 3, 1, 144), {}),
+    "huge": ((2048, 64, 224, 64, 3), {}),
+}
+
+
+def plans_for(operands, architecture):
+    return candidates(problem_of(*operands), Device(architecture, 132, SHARED_MEMORY[architecture]))
+
+
+def launches_of(plan, operands):
+    with recorded_launches() as launches:
+        run_plan(plan, *operands)
+    return launches
+
+
+@given(
+    st.sampled_from([1, 3, 16, 128]),
+    st.integers(1, 2100),
+    st.sampled_from([1, 7, 14, 56]),
+    st.integers(1, 2100),
+    st.sampled_from([1, 3, 7]),
+    st.integers(1, 2),
+    dtypes,
+    st.sampled_from(ARCHITECTURES),
+)
+def test_any_layer_has_a_short_list_of_valid_plans(
+    samples, inputs, size, outputs, window, stride, dtype, architecture
+):
+    operands = network_layer(samples, inputs, size, outputs, window, stride, dtype=dtype)
+    *ours, last = plans_for(operands, architecture)
+    assert last == LIBRARY and 1 <= len(ours) <= 4
+    for plan in ours:
+        assert all(side >= 16 and side.bit_count() == 1 for side in (plan.rows, plan.channels, plan.depth))
+        assert (
+            plan.stages * (plan.rows + plan.channels) * plan.depth * dtype.itemsize
+            <= SHARED_MEMORY[architecture]
+        )
+        assert launches_of(plan, operands)
+
+
+@pytest.mark.parametrize("processors", [1, 3, 64])
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "window", "stride", "pool"),
+    [(64, 72, 1, 1, None), (200, 72, 1, 2, None), (64, 24, 3, 1, None), (64, 72, 3, 1, PAIRS)],
+)
+def test_every_candidate_is_right(processors, inputs, outputs, window, stride, pool):
+    """Few processors make a small layer get the tiles of a large one."""
+    x = laid_out(small_integers(3, inputs, 6 * stride, 8 * stride, dtype=torch.float16), "channels_last")
+    weight = laid_out(small_integers(outputs, inputs, window, window, dtype=x.dtype), "channels_last")
+    layer = Layer(weight, None, (stride, stride), (window // 2, window // 2))
+    tail, pool = (
+        Tail(activation="relu", site=site(3, high=30.0)),
+        pool and pool._replace(site=site(3, high=25.0)),
+    )
+    problem = problem_of(x, layer, tail, pool, x.new_empty(3, outputs, 6, 8))
+    with interpreted():
+        for plan in candidates(problem, Device(90, processors, SHARED_MEMORY[90]))[:-1]:
+            assert_same(*both("cpu", plan._replace(dependent=False), x, layer, tail, pool))
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "feature"),
+    [
+        *[(name, architecture, "rows") for name in ("3x3", "depthwise") for architecture in ARCHITECTURES],
+        *[("batch 1", architecture, "splits") for architecture in ARCHITECTURES],
+        ("stem", 80, "rows"),
+        ("stem", 90, "rows"),
+        ("tf32", 89, "tf32"),
+        ("tf32", 90, "descriptors"),
+        ("residual", 89, "rows"),
+        ("residual", 90, "programs"),
+        ("flipped", 90, "descriptors"),
+        ("3x3", 90, "transposed"),
+        ("pooled", 90, "pooled"),
+        ("huge", 90, "descriptors"),
+    ],
+)
+def test_machine_code(name, architecture, feature):
+    sizes, options = LAYERS[name]
+    operands = network_layer(*sizes, **options)
+    plan = next(
+        plan for plan in plans_for(operands, architecture) if getattr(plan, feature) > (feature == "splits")
+    )
+    launches = [launch for launch in launches_of(plan, operands) if launch.name != "_pack_kernel"]
+    product, ending = launches[0].compile(architecture), launches[-1].compile(architecture)
+    for binary in (product, ending):
+        assert binary.shared_bytes <= SHARED_MEMORY[architecture]
+        assert plan.pooled or not re.search(r"\b(STL|LDL)\b", binary.sass), "registers spill"
+    assert re.search(r"\b(REDG?|ATOMG)\.E\.OR", ending.sass), "the site is missing"
+    assert ending.vector_stores
+    if plan.family == "depthwise":
+        assert product.vector_loads
+    else:
+        assert ("HGMMA" if architecture == 90 else "HMMA") in product.sass
+        if plan.descriptors:
+            assert "UTMALDG" in product.sass
+        elif name != "residual" or plan.programs:  # a sum of one step has nothing to pipeline
+            assert "LDGSTS" in product.sass
+
+
+@pytest.mark.parametrize("name", ["stem", "residual", "3x3", "depthwise"])
+def test_batch_size_and_bounds_compile_nothing_new(name):
+    (_, *sizes), options = LAYERS[name]
+    full, odd = (network_layer(samples, *sizes, **options) for samples in (128, 97))
+    for plan in plans_for(full, 90)[:-1]:
+        assert [each.variant for each in launches_of(plan, full)] == [
+            each.variant for each in launches_of(plan, odd)
+        ]
+
+
+def test_layers_inside_a_network_copy_nothing():
+    for name in ("residual", "flipped", "3x3", "pooled"):
+        operands = network_layer(*LAYERS[name][0], **LAYERS[name][1])
+        assert [launch.name for launch in launches_of(plans_for(operands, 90)[0], operands)] == [
+            "_layer_kernel"
+        ]
