@@ -63,6 +63,7 @@ class TailArguments(NamedTuple):
     activation: tl.constexpr
     slope: float
     site: SiteArguments
+    # Keep a constexpr last: otherwise Triton 3.6 silently turns the nested ones into None after a branch.
     site_on_input: tl.constexpr
 
 

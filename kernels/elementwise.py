@@ -28,7 +28,10 @@ from rangetriton.kernels.tail import (
     with_bias,
 )
 
-_TILE_BYTES = 8192
+_TILE_VECTORS = 512  # four accesses per thread
+_SMALLEST_TILE = 1024
+# Five programs stay resident. With no limit the assembler may spill to fit in one more.
+_REGISTERS = 96
 _PARTS = tl.constexpr(4)
 
 
@@ -118,18 +121,18 @@ def _tile_width(columns: int, widest: int) -> int:
 def _launch(x: Tensor, tail: Tail, out: Tensor, bias: Tensor | None = None) -> None:
     channels_last = output_layout(out)
     channels, positions = out.shape[1], out.shape[2:].numel()
-    size = _TILE_BYTES // out.element_size()
     per_channel_bounds = tail.site is not None and tail.site.limits.shape[1] > 1
     if not per_channel_bounds and all(part is None for part in (bias, tail.flips, tail.norm, tail.scale)):
-        row, columns, widest = "sample", channels * positions, size
+        row, columns = "sample", channels * positions
     elif channels_last:
-        row, columns, widest = "position", channels, MOST_TILE_CHANNELS
+        row, columns = "position", channels
     else:
-        row, columns, widest = "map", positions, size
+        row, columns = "map", positions
     rows = out.numel() // columns
-    width = _tile_width(columns, widest)
-    height = size // width
     vector = vector_width(columns, out)
+    size = max(_TILE_VECTORS * vector, _SMALLEST_TILE)
+    width = _tile_width(columns, MOST_TILE_CHANNELS if row == "position" else size)
+    height = size // width
     _tail_kernel[(triton.cdiv(rows, height) * triton.cdiv(columns, width),)](
         as_layout(x, channels_last),
         dense_vector(bias),
@@ -145,6 +148,7 @@ def _launch(x: Tensor, tail: Tail, out: Tensor, bias: Tensor | None = None) -> N
         ROWS=height,
         COLUMNS=width,
         WIDE=needs_wide_offsets(out.numel()),
+        maxnreg=_REGISTERS,
     )
 
 

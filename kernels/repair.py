@@ -24,7 +24,7 @@ _MOST_PROGRAMS_PER_SAMPLE = 4
 class _Maps(NamedTuple):
     """One sample as a [map, element] matrix, and the tile that walks it."""
 
-    count: int
+    number: int
     length: int
     interleaved: tl.constexpr  # the maps' elements alternate in memory: channels-last
     one_row: tl.constexpr  # the only map is the row of an [N, F] tensor, so its elements are the channels
@@ -43,14 +43,14 @@ def _read(x, site, maps, first_map, first_element):
     """A tile of this program's sample: its addresses, values, which of them are damaged, and their bounds."""
     which = first_map + tl.arange(0, maps.tile_maps)[:, None]
     element = first_element + tl.arange(0, maps.tile_length)[None, :]
-    valid = (which < maps.count) & (element < maps.length)
-    offset = element * maps.count + which if maps.interleaved else which * maps.length + element
-    address = x + tl.program_id(0).to(tl.int64) * maps.count * maps.length + offset
+    valid = (which < maps.number) & (element < maps.length)
+    offset = element * maps.number + which if maps.interleaved else which * maps.length + element
+    address = x + tl.program_id(0).to(tl.int64) * maps.number * maps.length + offset
     value = widen(tl.load(address, valid))
     if maps.one_row:
         low, high = load_bounds(site, element, element < maps.length)
     else:
-        low, high = load_bounds(site, which, which < maps.count)
+        low, high = load_bounds(site, which, which < maps.number)
     return address, value, valid, valid & ~is_inside(value, low, high), low, high
 
 
@@ -85,7 +85,7 @@ def _rescale_maps(x, site, maps, first_map):
 def _rescale_kernel(x, site, maps):
     if _is_flagged(site):
         first_map = (_zero(maps) + tl.program_id(1)) * maps.tile_maps
-        while first_map < maps.count:
+        while first_map < maps.number:
             _rescale_maps(x, site, maps, first_map)
             first_map += tl.num_programs(1) * maps.tile_maps
 
@@ -95,15 +95,15 @@ def _mark_healthy_maps(x, health, site, maps):
     """Write 1 for each map that is wholly in bounds and 0 for the others. Returns the number of ones."""
     total = 0
     first_map = _zero(maps)
-    while first_map < maps.count:
+    while first_map < maps.number:
         damaged = tl.full([maps.tile_maps, maps.tile_length], 0, tl.int1)
         start = _zero(maps)
         while start < maps.length:
             damaged |= _read(x, site, maps, first_map, start)[3]
             start += maps.tile_length
         which = first_map + tl.arange(0, maps.tile_maps)
-        healthy = (which < maps.count) & (tl.max(damaged.to(tl.int32), 1) == 0)
-        tl.store(health + which, healthy.to(tl.int8), which < maps.count)
+        healthy = (which < maps.number) & (tl.max(damaged.to(tl.int32), 1) == 0)
+        tl.store(health + which, healthy.to(tl.int8), which < maps.number)
         total += tl.sum(healthy.to(tl.int32))
         first_map += maps.tile_maps
     return total
@@ -114,17 +114,17 @@ def _average_positions(x, health, site, maps, start, weight):
     mean = tl.zeros([maps.tile_maps, maps.tile_length], tl.float32)
     damaged = tl.full(mean.shape, 0, tl.int1)
     first_map = _zero(maps)
-    while first_map < maps.count:
+    while first_map < maps.number:
         _, value, _, outside, _, _ = _read(x, site, maps, first_map, start)
         which = first_map + tl.arange(0, maps.tile_maps)[:, None]
         # Weighting each term keeps the sum finite.
-        mean += tl.where(tl.load(health + which, which < maps.count, 0) != 0, value * weight, 0.0)
+        mean += tl.where(tl.load(health + which, which < maps.number, 0) != 0, value * weight, 0.0)
         damaged |= outside
         first_map += maps.tile_maps
     if anywhere(damaged):
         repaired = narrow(tl.sum(mean, 0)[None, :], x.dtype.element_ty)
         first_map = _zero(maps)
-        while first_map < maps.count:
+        while first_map < maps.number:
             address, _, _, outside, _, _ = _read(x, site, maps, first_map, start)
             tl.store(address, repaired, outside)
             first_map += maps.tile_maps
@@ -134,7 +134,7 @@ def _average_positions(x, health, site, maps, start, weight):
 def _average_kernel(x, health, site, maps):
     """One program per sample: a second one could not tell a repaired map from a healthy one."""
     if _is_flagged(site):
-        health += tl.program_id(0).to(tl.int64) * maps.count
+        health += tl.program_id(0).to(tl.int64) * maps.number
         healthy = _mark_healthy_maps(x, health, site, maps)
         tl.debug_barrier()
         weight = tl.div_rn(1.0, tl.maximum(healthy, 1).to(tl.float32))
@@ -165,5 +165,5 @@ def run_repair(x: Tensor, site: Site) -> None:
         _average_kernel[(samples,)](x, health, site_arguments(site), maps, num_warps=_AVERAGE_WARPS)
     else:
         maps = _maps(x, _RESCALE_TILE, one_row=x.ndim == 2)
-        programs = min(triton.cdiv(maps.count, maps.tile_maps.value), _MOST_PROGRAMS_PER_SAMPLE)
+        programs = min(triton.cdiv(maps.number, maps.tile_maps.value), _MOST_PROGRAMS_PER_SAMPLE)
         _rescale_kernel[(samples, programs)](x, site_arguments(site), maps, num_warps=_RESCALE_WARPS)

@@ -11,6 +11,11 @@ import triton.language as tl
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 INFINITY = tl.constexpr(float("inf"))
 
+# The first of a pair is a register's lower half, which `cvt` takes from its second source.
+_UNPACK_BFLOAT16 = tl.constexpr("shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;")
+_PACK_BFLOAT16 = tl.constexpr("cvt.rn.bf16x2.f32 $0, $2, $1;")
+_PACK_FLOAT16 = tl.constexpr("cvt.rn.f16x2.f32 $0, $2, $1;")
+
 
 @triton.jit
 def widen(x):
@@ -22,8 +27,7 @@ def widen(x):
     elif x.numel == 1:
         value = x.to(tl.float32)
     else:
-        unpack: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
-        value = tl.inline_asm_elementwise(unpack, "=r,=r,r", [x], tl.float32, is_pure=True, pack=2)
+        value = tl.inline_asm_elementwise(_UNPACK_BFLOAT16, "=r,=r,r", [x], tl.float32, is_pure=True, pack=2)
     return value
 
 
@@ -39,12 +43,9 @@ def narrow(value, dtype: tl.constexpr):
     elif INTERPRETED or value.numel == 1:
         x = value.to(dtype)
     elif dtype == tl.float16:
-        # The first source goes to the upper half.
-        pack: tl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;"
-        x = tl.inline_asm_elementwise(pack, "=r,r,r", [value], tl.float16, is_pure=True, pack=2)
+        x = tl.inline_asm_elementwise(_PACK_FLOAT16, "=r,r,r", [value], tl.float16, is_pure=True, pack=2)
     else:
-        pack: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
-        x = tl.inline_asm_elementwise(pack, "=r,r,r", [value], tl.bfloat16, is_pure=True, pack=2)
+        x = tl.inline_asm_elementwise(_PACK_BFLOAT16, "=r,r,r", [value], tl.bfloat16, is_pure=True, pack=2)
     return x
 
 

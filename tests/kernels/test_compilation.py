@@ -77,6 +77,13 @@ def test_odd_channel_counts_move_whole_vectors(rule, shape, channels_last, limit
     assert not re.search(r"(ld|st)\.global\S*\.b16", binary.ptx)
 
 
+@pytest.mark.parametrize("side", [7, 14])
+def test_maps_too_odd_for_whole_vectors_do_not_spill(side):
+    x = meta(8, 40, side, side)
+    [launch] = launches_of(x, full_tail(x, "backflip")._replace(activation="gelu"))
+    launch.compile(89).assert_fits()
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS[2:])
 def test_activations_compile_with_packed_conversions(activation):
     x = meta(8, 64, 16)
@@ -126,6 +133,20 @@ def test_batch_size_and_table_rows_share_one_kernel(rule, pooled):
         return tuple(launch.variant for launch in launches)
 
     assert len({variants(samples, row) for samples in (1, 3, 16) for row in (0, 1, 15, 16)}) == 1
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_no_stage_is_lost_after_a_branch(pooled):
+    """Triton 3.6 can drop nested constants there, which the interpreter would never show."""
+    x = meta(8, 64, 56, 56, dtype=torch.float32, channels_last=True)
+    tail = full_tail(x, "backflip")
+    [launch] = launches_of(x, tail, Pool(STEM, site(x, "backflip")) if pooled else None)
+    code = launch.compile(90).kernel.asm["ttir"]
+    slow_path = code[code.index("scf.if") :]
+    assert slow_path.count("tt.atomic_rmw or") == 1 + pooled
+    assert "arith.xori" in slow_path  # the flip
+    assert "math.rsqrt" in code
+    assert "1.84467441E+19" in code  # Backflip's 2⁶⁴
 
 
 def test_without_flips_their_code_is_absent():
