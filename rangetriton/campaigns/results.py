@@ -33,6 +33,7 @@ class CampaignResult(Mapping[str, Rates]):
         self.manifest = manifest
         self.samples = samples  # the healthy run: a row per sample and rule
         self._source = trials
+        self.folder: Path | None = None  # set where the result is read from one
 
     @property
     def rules(self) -> tuple[str, ...]:
@@ -184,6 +185,7 @@ class CampaignResult(Mapping[str, Rates]):
                 sorted((folder / formats.PARTS).glob(f"{kind}-*")) for kind in ("healthy", "trials")
             )
         result = cls(manifest, read_tables(healthy, formats.HEALTHY_SCHEMA).sort_by("sample"), trials)
+        result.folder = folder
         with formats.reading(folder / formats.TRIALS):
             result._rates  # noqa: B018 (counting now reports a damaged table now)
         return result

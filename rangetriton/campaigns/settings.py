@@ -9,6 +9,7 @@ from rangetriton.errors import RangetritonError
 from rangetriton.rules import rule_named
 
 ENGINES = ("compiled", "eager")
+DEFAULT_RULES = ("monitor", "clipper")
 DEFAULT_TRIALS = 1000
 MOST_TRIALS = 10**10
 

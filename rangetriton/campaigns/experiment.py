@@ -1,0 +1,299 @@
+"""A model, its data and its bounds, prepared once for any number of campaigns."""
+
+import functools
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rangetriton.bounds import Bounds
+from rangetriton.campaigns import causes, formats, stopping
+from rangetriton.campaigns.comparison import Comparison
+from rangetriton.campaigns.dataset import Dataset, bytes_of
+from rangetriton.campaigns.fault_model import FaultModel, whole_number
+from rangetriton.campaigns.judges import Judge, Top1, describe, judge_for
+from rangetriton.campaigns.lowering import Engine
+from rangetriton.campaigns.outcomes import Answers, answers_in
+from rangetriton.campaigns.replays import Replay, replay_row
+from rangetriton.campaigns.results import CampaignResult, flips_of
+from rangetriton.campaigns.sampling import Sampler
+from rangetriton.campaigns.schedule import Progress, Schedule
+from rangetriton.campaigns.settings import (
+    DEFAULT_RULES,
+    MOST_TRIALS,
+    FaultedLayer,
+    Manifest,
+    Settings,
+    Subject,
+)
+from rangetriton.campaigns.staging import batchable_fit
+from rangetriton.campaigns.store import Store, mismatch
+from rangetriton.campaigns.team import Team
+from rangetriton.campaigns.units import Routes, Worker
+from rangetriton.errors import RangetritonError
+from rangetriton.runtime.protected import protect
+
+Folder = str | os.PathLike[str]
+
+
+class Experiment:
+    """Reads `batches` once and works on its own copy of the model. Close it, or use it in a `with`.
+
+    `batch_size` replaces the batch sizes that are otherwise chosen for each part of the model.
+    `distributed=False` keeps a process that `torchrun` started from sharing the work with the others.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: Tensor | Iterable[Any],
+        bounds: Bounds,
+        judge: Judge | None = None,
+        batch_size: int | None = None,
+        strict: bool = True,
+        distributed: bool = True,
+    ) -> None:
+        if judge is not None and (not callable(judge) or isinstance(judge, type)):
+            raise RangetritonError(
+                f"`judge` must be a function or an object like Detections(), not {judge!r}."
+            )
+        self._batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1, 1 << 20)
+        self.team, guarded = Team(distributed), protect(model, bounds, "monitor", strict=strict)
+        self.model = guarded.executor.model
+        self._dataset = Dataset(self.model, batches)
+        with ExitStack() as on_error, torch.no_grad():
+            on_error.callback(self.close)
+            if not bounds.regions:  # a text file's lines get their sites from the first call
+                args, kwargs = self._dataset.call([0])
+                guarded(*args, **kwargs)
+            self.bounds, self._executor = guarded.bounds, guarded.executor
+            is_batched = batchable_fit(self._executor.network.whole, self._dataset, 0) is not None
+            args, kwargs = self._dataset.call([0, 0] if is_batched else [0])
+            self.judge = judge or judge_for(self.model(*args, **kwargs))
+            self.subject = self._subject()
+            on_error.pop_all()
+        self._routes = functools.cache(self._make_routes)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._dataset.close()
+
+    def run(
+        self,
+        faults: Sequence[FaultModel],
+        rules: str | Sequence[str] = DEFAULT_RULES,
+        trials: int | None = None,
+        seed: int = 0,
+        engine: str = "compiled",
+        *,
+        precision: float | None = None,
+        upper_limit: float | None = None,
+        on_alarm: str = "continue",
+        out: Folder | None = None,
+        progress: Progress | None = None,
+    ) -> list[CampaignResult]:
+        """A campaign for each of `faults`, in subfolders of `out`. They share their fault-free runs."""
+        if not isinstance(faults, Sequence) or not faults:
+            raise RangetritonError("Experiment.run takes a list of Faults, one for each campaign.")
+        common = (rules, trials, seed, engine, precision, upper_limit, on_alarm)
+        campaigns = [Settings.checked(each, *common) for each in faults]
+        names = [re.sub(r"\s", "-", " and ".join(map(str, settings.faults))) for settings in campaigns]
+        names = [
+            name + (f"-{names[:i].count(name) + 1}" if name in names[:i] else "")
+            for i, name in enumerate(names)
+        ]
+        return self.carry_out(campaigns, out, names, progress)
+
+    def compare(
+        self,
+        results: Sequence[CampaignResult],
+        trials: int | None = None,
+        *,
+        progress: Progress | None = None,
+    ) -> list[Comparison]:
+        """Repeat each result's first `trials` trials on the other engine, and explain every difference."""
+        most = MOST_TRIALS if trials is None else whole_number("trials", trials, 1, MOST_TRIALS)
+        groups: dict[Settings, list[int]] = {}
+        heads = []
+        for result in results:
+            self._require_own(result, data=True)
+            if not result.manifest.complete or result.manifest.settings.on_alarm != "continue":
+                raise RangetritonError("Only a finished campaign without retry can be compared.")
+            heads.append(result.head(min(most, result.trial_count)))
+            groups.setdefault(replace(heads[-1].manifest.settings, faults=()), []).append(len(heads) - 1)
+        repeated: dict[int, CampaignResult] = {}
+        for settings, members in groups.items():
+            other = "eager" if settings.engine == "compiled" else "compiled"
+            campaigns = [replace(settings, faults=heads[i].faults, engine=other) for i in members]
+            answers = answers_in(heads[members[0]].samples, len(self._dataset))
+            found = self.carry_out(campaigns, None, list(map(str, members)), progress, answers)
+            repeated |= zip(members, found, strict=True)
+        return [self.explain(head, repeated[i]) for i, head in enumerate(heads)]
+
+    def replay(self, result: CampaignResult, trial: int, rule: str | None = None) -> Replay:
+        """Run one trial alone, under `rule` or the campaign's first. Its sample may be anywhere in the data."""
+        self._require_own(result, data=False)
+        row = result.row(whole_number("trial", trial, 0, MOST_TRIALS), rule or result.rules[0])
+        digest = result.samples["digest"].to_numpy()[result.samples["sample"].to_numpy() == row["sample"]]
+        matches = np.flatnonzero(np.isin(self._dataset.digests, digest))
+        if not len(matches):
+            raise RangetritonError(f"Trial {trial} ran on sample {row['sample']}, which is not in this data.")
+        sample = int(matches[0])
+        return replay_row(self._routes("eager").whole_passes(sample), sample, row, flips_of(row))
+
+    @torch.no_grad()
+    def carry_out(
+        self,
+        campaigns: Sequence[Settings],
+        out: Folder | None,
+        subfolders: Sequence[str],
+        progress: Progress | None,
+        answers: Answers | None = None,
+    ) -> list[CampaignResult]:
+        """Run campaigns whose settings differ only in their faults."""
+        team, worker = self.team, Worker(self._routes(campaigns[0].engine), campaigns, answers)
+        manifests = list(map(self._manifest, campaigns, worker.samplers))
+        everyones = team.gather((self.subject, campaigns))
+        stores: list[Store] = []
+        with _results_folder(out, team.leads) as root, ExitStack() as opened:
+
+            def open_stores() -> None:
+                for rank, (subject, settings) in enumerate(everyones):
+                    if other := mismatch(subject, self.subject) or (
+                        settings != campaigns and "other settings"
+                    ):
+                        raise RangetritonError(
+                            f"Worker {rank} has {other}. All workers must make the same call."
+                        )
+                for name, manifest in zip(subfolders, manifests, strict=True):
+                    stores.append(opened.enter_context(closing(Store(root / name, manifest))))
+
+            team.ask_leader(open_stores)
+            Schedule(worker, stores, team, progress).run()
+            results = [CampaignResult.load(store.folder) for store in stores]
+            if out is not None and team.size == 1:
+                return results
+            loaded = team.ask_leader(
+                lambda: [CampaignResult(r.manifest, r.samples, r.trials) for r in results]
+            )
+            return results if out is not None and team.leads else loaded
+
+    @torch.no_grad()
+    def explain(self, *results: CampaignResult) -> Comparison:
+        """From the two engines' results on the same trials."""
+        compiled, eager = sorted(results, key=lambda result: result.manifest.settings.engine)
+        differences = []
+        for ours, theirs in causes.differing_rows(compiled, eager):
+            passes = [self._routes(engine).whole_passes(ours["sample"]) for engine in ("compiled", "eager")]
+            differences.append(causes.explain(passes[0], passes[1], ours, theirs))
+        return Comparison(compiled, eager, tuple(differences))
+
+    def _make_routes(self, engine: str) -> Routes:
+        return Routes(
+            Engine(self._executor, self.bounds, engine), self._dataset, self.judge, self._batch_size
+        )
+
+    def _require_own(self, result: CampaignResult, data: bool) -> None:
+        stored = result.manifest.subject
+        own = (
+            self.subject
+            if data
+            else replace(self.subject, data=stored.data, samples=stored.samples, labelled=stored.labelled)
+        )
+        if other := mismatch(stored, own):
+            raise RangetritonError(f"This result was made with {other}.")
+
+    def _subject(self) -> Subject:
+        dataset, model, is_classifier = self._dataset, self.model, isinstance(self.judge, Top1)
+        if is_classifier and dataset.has_labels and dataset.labels is None:
+            raise RangetritonError(
+                "Labels must be a class number for every sample. Fix them, or leave them out."
+            )
+        labels = dataset.labels if is_classifier else None
+        tensors = [*model.parameters(), *model.buffers()]
+        layout = repr([(name, type(module).__name__) for name, module in model.named_modules()])
+        return Subject(
+            model=_digest(layout.encode(), *map(bytes_of, tensors)),
+            bounds=_digest(repr(self.bounds.sites).encode(), bytes_of(self._executor.limits)),
+            data=_digest(dataset.digests.tobytes(), b"" if labels is None else labels.tobytes()),
+            samples=len(dataset),
+            labelled=labels is not None,
+            judge=describe(self.judge),
+            dtype=str(_working_dtype(tensors)).removeprefix("torch."),
+        )
+
+    def _manifest(self, settings: Settings, sampler: Sampler) -> Manifest:
+        elements: dict[tuple[str, str], int] = {}
+        for place in sampler.places:
+            elements[place.target, place.layer] = (
+                elements.get((place.target, place.layer), 0) + place.elements
+            )
+        sizes = {key: weight.numel() for key, weight in self.model.named_parameters()}
+        injected = sum(sizes.get(key, 0) for key in {place.weight_key for place in sampler.places})
+        device = self._executor.limits.device
+        return Manifest(
+            settings,
+            self.subject,
+            tuple(FaultedLayer(*key, count) for key, count in elements.items()),
+            self.bounds.sites,
+            never_injected=1 - injected / max(1, sum(sizes.values())),
+            alpha=stopping.alpha_of(settings),
+            environment={
+                **{
+                    d.name: d.version
+                    for name in ("rangetriton", "triton")
+                    for d in metadata.distributions(name=name)
+                },
+                "torch": str(torch.__version__),
+                "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            },
+        )
+
+
+def _digest(*parts: bytes | memoryview) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()[:32]
+
+
+def _working_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
+    largest = max((x for x in tensors if x.is_floating_point()), key=Tensor.numel, default=torch.empty(0))
+    kind = largest.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else largest.dtype
+
+
+@contextmanager
+def _results_folder(out: Folder | None, leads: bool) -> Iterator[Path]:
+    """`out`, or a temporary folder, which stays only if an interruption leaves finished trials in it."""
+    if out is not None or not leads:
+        yield Path(out or ".")
+        return
+    folder, keep = Path(tempfile.mkdtemp(prefix="rangetriton-")), False
+    try:
+        yield folder
+    except BaseException as error:
+        if keep := any(folder.glob(f"**/{formats.PARTS}/trials-*")):
+            error.add_note(
+                f"The finished trials are kept. To go on, repeat the call with out={str(folder)!r}."
+            )
+        raise
+    finally:
+        if not keep:
+            shutil.rmtree(folder)

@@ -1,0 +1,96 @@
+"""Apply a batch's flips at its layers, and note each flipped value before and after."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rangetriton.axes import Axes
+from rangetriton.campaigns.outcomes import Outcomes, Trials
+from rangetriton.campaigns.patching import on_device, patch_
+from rangetriton.campaigns.sampling import Place
+from rangetriton.graph.layers import LayerCall
+from rangetriton.reference import INTEGER_OF_WIDTH
+
+
+class Hits(NamedTuple):
+    """The flips that one place takes in one batch."""
+
+    flip: np.ndarray  # their numbers
+    row: np.ndarray
+    element: np.ndarray
+    mask: np.ndarray  # of all the trial's flips in that element
+
+
+class Note(NamedTuple):
+    flip: np.ndarray
+    old: Tensor
+    new: Tensor
+
+
+def sample_major(x: Tensor, axes: Axes, batch: int) -> Tensor:
+    """A view of `x` in which `[n]` is the tensor that sample n's neuron flips index."""
+    if axes.sample is None:
+        return x.unsqueeze(0)
+    if axes.fold:
+        x = x.unflatten(axes.sample, (batch, -1) if axes.fold == "outer" else (-1, batch))
+    return x.movedim(axes.sample + (axes.fold == "inner"), 0)
+
+
+def masks_of(trials: Trials, places: Sequence[Place]) -> np.ndarray:
+    """For each flip, the XOR mask of all its trial's flips in the same element, so that they agree."""
+    starts = np.cumsum([0, *(place.elements for place in places)])
+    _, group = np.unique(
+        trials.owner * starts[-1] + starts[trials.place] + trials.element, return_inverse=True
+    )
+    masks = np.zeros(len(group), np.int64)
+    np.bitwise_or.at(masks, group, np.int64(1) << trials.bit)
+    return masks[group]
+
+
+def flipped(values: Tensor, masks: Tensor) -> Tensor:
+    integers = values.view(INTEGER_OF_WIDTH[values.element_size()])
+    return (integers ^ masks.to(integers.dtype)).view(values.dtype)
+
+
+def flip_neurons_(output: Tensor, layer: LayerCall, batch: int, hits: Hits) -> Note:
+    view = sample_major(output, layer.axes, batch)
+    columns = np.stack([hits.mask, hits.row, *np.unravel_index(hits.element, view.shape[1:])])
+    mask, *index = on_device(columns, output)
+    old = view[tuple(index)]
+    view[tuple(index)] = new = flipped(old, mask)
+    return Note(hits.flip, old, new)
+
+
+def _flipped_weights(weight: Tensor, hits: Hits) -> Note:
+    element, mask = on_device(np.stack([hits.element, hits.mask]), weight)
+    old = torch.take(weight, element)
+    return Note(hits.flip, old, flipped(old, mask))
+
+
+def flip_weights_(output: Tensor, layer: LayerCall, batch: int, given: dict[str, Any], hits: Hits) -> Note:
+    """`given` holds the arguments, by name, from which the layer made `output`."""
+    note = _flipped_weights(given["weight"], hits)
+    given = given | {"input": sample_major(given["input"], layer.axes, batch)}
+    patch_(
+        sample_major(output, layer.axes, batch), layer.node.target, given, hits.row, hits.element, note.new
+    )
+    return note
+
+
+def damaged_copy(weight: Tensor, hits: Hits) -> tuple[Tensor, Note]:
+    """For one trial's flips."""
+    note = _flipped_weights(weight, hits)
+    return weight.clone().put_(on_device(hits.element, weight), note.new), note
+
+
+def record(outcomes: Outcomes, rule: int, notes: Sequence[Note]) -> None:
+    if notes:
+        flips = np.concatenate([note.flip for note in notes])
+        for column, values in (
+            (outcomes.old, [n.old for n in notes]),
+            (outcomes.new, [n.new for n in notes]),
+        ):
+            column[flips, rule] = torch.cat(values).cpu().double().numpy()

@@ -1,0 +1,178 @@
+"""Cut campaigns into units of work, share those among the workers, and store what they finish.
+
+Which samples and trials make up a unit never depends on what is already done or on the number of workers.
+Libraries round differently for different batches, so that is what makes a resumed or distributed campaign's
+table equal the uninterrupted one's to the last bit.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import islice
+
+import numpy as np
+import pyarrow.compute as pc
+
+from rangetriton.campaigns import stopping
+from rangetriton.campaigns.outcomes import Answers, answers_in
+from rangetriton.campaigns.sampling import first_choices, samples_of
+from rangetriton.campaigns.statistics import Estimate
+from rangetriton.campaigns.store import Store
+from rangetriton.campaigns.team import Team
+from rangetriton.campaigns.units import Unit, Worker
+from rangetriton.errors import RangetritonError
+
+Progress = Callable[[str, int, int], object]
+
+# Trials are planned a round at a time, and each round costs up to one healthy run of every sample.
+_TRIALS_PER_ROUND = 1 << 16
+_TRIALS_PER_SAMPLE = 16
+_FLIPS_PER_MERGE = 1 << 14
+
+
+class Schedule:
+    """Runs the campaigns of `worker`, which differ only in their faults. Only the leader has `stores`."""
+
+    def __init__(
+        self, worker: Worker, stores: Sequence[Store], team: Team, progress: Progress | None
+    ) -> None:
+        self.worker, self.stores, self.team = worker, stores, team
+        self.settings, self.samples = worker.settings, len(worker.dataset)
+        self._progress = progress if team.leads else None
+        self._done = {"samples": 0, "trials": 0}
+        self._total = dict(self._done)
+        self._round = max(_TRIALS_PER_ROUND, _TRIALS_PER_SAMPLE * self.samples)
+        self._active = team.ask_leader(lambda: [i for i, s in enumerate(stores) if not s.manifest.complete])
+
+    def run(self) -> None:
+        if not self._active:
+            return
+        started, looks = time.perf_counter(), stopping.looks_of(self.settings)
+        self._total["trials"] = looks[0] * len(self._active)
+        surveyed = self._survey(min(looks[0], self._round))
+        answers = self.worker.answers = self.worker.answers or self.team.ask_leader(self._stored_answers)
+        for start, stop in zip([0, *looks], looks, strict=False):
+            if start:
+                self._total["trials"] += (stop - start) * len(self._active)
+            self._work(self._units(start, stop, answers.eligible, surveyed))
+            self._active = self.team.ask_leader(partial(self._look, stop, stop == looks[-1], started))
+            if not self._active:
+                return
+
+    def _survey(self, stop: int) -> np.ndarray:
+        """Run every sample without faults and, while its activations are at hand, its first trials.
+
+        Returns which of the trials before `stop` the survey is responsible for.
+        """
+        trials, known = np.arange(stop), self.worker.answers
+        if known is None:
+            choices, samples = (
+                first_choices(self.settings.seed, trials, self.samples),
+                np.arange(self.samples),
+            )
+        else:
+            choices = samples_of(self.settings.seed, trials, known.eligible)
+            samples = np.unique(choices)
+        unseen = self.team.ask_leader(lambda: [self._unseen(self.stores[i]) for i in self._active])
+        missing = self._missing(0, stop)
+        self._total["samples"] = len(samples)
+        self._advance("samples", len(samples) - int(np.any(unseen, 0)[samples].sum()))
+        planned, units = np.zeros(stop, bool), []
+        for chunk, own in self._chunks(samples, choices):
+            own = own[: self.worker.trials_per_unit(chunk[0])]
+            planned[own] = True
+            if (new := np.array(unseen)[:, chunk]).any():
+                units.append(Unit(chunk, trials[own], choices[own], self._active, missing[:, own], new))
+        self._work(units)
+        return planned
+
+    def _units(self, start: int, stop: int, eligible: np.ndarray, surveyed: np.ndarray) -> Iterator[Unit]:
+        for first in range(start, stop, self._round):
+            trials = np.arange(first, min(first + self._round, stop))
+            missing = self._missing(first, first + len(trials), count=first > 0)
+            if first == 0:
+                kept = missing.any(0) | ~surveyed | ~self._kept_first_choice(trials, eligible)
+                trials, missing = trials[kept], missing[:, kept]
+            choices = samples_of(self.settings.seed, trials, eligible)
+            for chunk, own in self._chunks(np.unique(choices), choices):
+                size = self.worker.trials_per_unit(chunk[0])
+                for part in np.array_split(own, -(-len(own) // size)):
+                    if missing[:, part].any():
+                        yield Unit(chunk, trials[part], choices[part], self._active, missing[:, part])
+
+    def _kept_first_choice(self, trials: np.ndarray, eligible: np.ndarray) -> np.ndarray:
+        return eligible[first_choices(self.settings.seed, trials, self.samples)] | self.worker.repeats
+
+    def _chunks(self, samples: np.ndarray, choices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Groups of samples that share a baseline, each with its positions in `choices`."""
+        order = np.argsort(choices, kind="stable")
+        starts = np.searchsorted(choices[order], np.arange(self.samples + 1))
+        forms = self.worker.dataset.forms[samples]
+        for form in np.unique(forms):
+            alike = samples[forms == form]
+            size = self.worker.route(alike[0]).samples_per_baseline
+            for chunk in np.split(alike, range(size, len(alike), size)):
+                yield chunk, np.sort(np.concatenate([order[starts[s] : starts[s + 1]] for s in chunk]))
+
+    def _work(self, units: Iterable[Unit]) -> None:
+        pending = iter(units)
+        while step := list(islice(pending, self.team.size)):
+            mine = step[self.team.rank : self.team.rank + 1]
+            for finished in self.team.gather([self.worker.run(unit) for unit in mine]):
+                for pieces in finished:
+                    for campaign, trials, healthy in pieces:
+                        # Trials first: a sample with a healthy row is not surveyed again.
+                        self.stores[campaign].add_trials(trials)
+                        self.stores[campaign].add_healthy(healthy)
+                    rules = len(self.settings.rules)
+                    self._advance("samples", max(len(piece.healthy) for piece in pieces) // rules)
+                    self._advance("trials", sum(len(piece.trials) for piece in pieces) // rules)
+
+    def _advance(self, stage: str, amount: int) -> None:
+        is_start = not self._done[stage]
+        self._done[stage] += amount
+        if self._progress and (amount or is_start):
+            self._progress(stage, self._done[stage], self._total[stage])
+
+    def _missing(self, start: int, stop: int, count: bool = True) -> np.ndarray:
+        """[active campaign, trial]: which trials have no rows yet. With `count`, the others count as progress."""
+
+        def look() -> np.ndarray:
+            missing = np.ones((len(self._active), stop - start), bool)
+            for row, i in zip(missing, self._active, strict=True):
+                row[self.stores[i].trials_between(start, stop, ["trial"])["trial"].to_numpy() - start] = False
+            return missing
+
+        missing = self.team.ask_leader(look)
+        self._advance("trials", int((~missing).sum()) if count else 0)
+        return missing
+
+    def _unseen(self, store: Store) -> np.ndarray:
+        return ~np.isin(np.arange(self.samples), store.healthy()["sample"].to_numpy())
+
+    def _stored_answers(self) -> Answers:
+        answers = answers_in(self.stores[self._active[0]].healthy(), self.samples)
+        if not answers.eligible.any():
+            raise RangetritonError(
+                f"Without faults, the model answers none of the {self.samples:,} samples correctly and finitely, "
+                "so there is nothing to corrupt. Check the labels and the preprocessing, or leave the labels out."
+            )
+        return answers
+
+    def _look(self, trials: int, is_last: bool, started: float) -> list[int]:
+        """Finish the campaigns that are done after this many trials, and return the others."""
+        for store in (self.stores[i] for i in self._active):
+            met = stopping.goal_met(self.settings, self._sdc_rates(store, trials))
+            if met or is_last:
+                window = max(1, int(_FLIPS_PER_MERGE * 4 / max(4, self.worker.flips_per_trial)))
+                store.finish(trials, window, met, time.perf_counter() - started)
+        return [i for i in self._active if not self.stores[i].manifest.complete]
+
+    def _sdc_rates(self, store: Store, trials: int) -> Iterator[Estimate]:
+        counts = dict.fromkeys(self.settings.rules, 0)
+        for start in range(0, trials, self._round):
+            rows = store.trials_between(start, min(start + self._round, trials), ["trial", "rule", "outcome"])
+            for found in rows.filter(pc.field("outcome") == "sdc")["rule"].value_counts().to_pylist():
+                counts[found["values"]] += found["counts"]
+        for count in counts.values():
+            yield Estimate.of(count, trials, store.manifest.alpha)

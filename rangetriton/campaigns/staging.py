@@ -1,0 +1,213 @@
+"""A whole-model graph as segments, with the batch size for each and the fault-free tensors between them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rangetriton import trees
+from rangetriton.axes import Axes
+from rangetriton.campaigns.dataset import Dataset
+from rangetriton.campaigns.injection import Hits, Note
+from rangetriton.campaigns.judges import Judge
+from rangetriton.campaigns.lowering import Engine
+from rangetriton.campaigns.outcomes import Baseline, classes_of
+from rangetriton.campaigns.sampling import Place
+from rangetriton.campaigns.segments import Cutter, is_per_sample
+from rangetriton.errors import CaptureError
+from rangetriton.graph import vocabulary as ops
+from rangetriton.graph.capture import evaluate
+from rangetriton.graph.layers import LayerCall
+from rangetriton.runtime.regions import Fit, Region
+from rangetriton.runtime.status import conclude
+
+_PROBE = 3  # samples in the call that a graph is looked up by
+_MOST_ROWS = 4096
+
+
+class Budget(NamedTuple):
+    """In bytes, but `unit` counts the layer outputs that a unit of work would compute in whole passes."""
+
+    tensor: int
+    waiting: int
+    baseline: int
+    unit: int
+
+    @staticmethod
+    def on(device: torch.device) -> "Budget":
+        if device.type != "cuda":
+            return Budget(tensor=16 << 20, waiting=256 << 20, baseline=768 << 20, unit=1 << 33)
+        # Not the free memory, which would make batches, and so roundings, differ from run to run.
+        memory = torch.cuda.get_device_properties(device).total_memory
+        return Budget(tensor=memory // 40, waiting=memory // 6, baseline=memory // 6, unit=1 << 39)
+
+
+class Layout(NamedTuple):
+    """Between segments a tensor is [samples, elements], in the order of its memory, so rows move as blocks."""
+
+    order: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def of(x: Tensor) -> "Layout":
+        order = (0, *sorted(range(1, x.ndim), key=x.stride, reverse=True))
+        return Layout(order, tuple(x.shape[axis] for axis in order[1:]))
+
+    def pack(self, x: Tensor) -> Tensor:
+        return x.permute(self.order).reshape(len(x), prod(self.shape))
+
+    def unpack(self, rows: Tensor) -> Tensor:
+        return rows.view(len(rows), *self.shape).movedim(tuple(range(len(self.order))), self.order)
+
+
+@dataclass(frozen=True)
+class Cached(Baseline):
+    tensors: list[list[Tensor]]  # what each segment is given, then the outputs
+    shared: list[Tensor]  # the inputs that are the same for all samples
+    first_alarm: np.ndarray  # the first segment that flags each sample; the number of segments if none does
+
+
+class Reach(NamedTuple):
+    """Where a place's flips act."""
+
+    first: int  # segment
+    last: int
+    rows: list[int]  # the layer calls to patch; none if the trial needs its own copy of the weight
+
+
+def batchable_fit(region: Region | None, dataset: Dataset, sample: int) -> Fit | None:
+    """The whole model's capture, if it takes any number of samples and always knows whose a value is."""
+    if region is None:
+        return None
+    tensors, structure = trees.flatten(dataset.call([sample] * _PROBE))
+    try:
+        fit = region.fit(structure, tensors, _PROBE)
+    except CaptureError:
+        return None
+    analysis, captured = fit.analysis, fit.analysis.captured
+    inputs = [ops.value(node) for node, batched in zip(captured.inputs, fit.batched, strict=True) if batched]
+    if not inputs or not isinstance(inputs[0].shape[0], torch.SymInt):
+        return None
+    batch = inputs[0].shape[0].node.expr
+    ends = inputs + [node.meta.get("val") for node in captured.outputs]
+    axes = [part.axes for part in (*analysis.layers, *(site for site in analysis.sites if not site.covered))]
+    is_known = all(is_per_sample(x, batch) for x in ends) and all(each.sample is not None for each in axes)
+    return fit if batch.is_Symbol and is_known else None
+
+
+class Stages:
+    """For the samples of one shape."""
+
+    def __init__(
+        self, engine: Engine, dataset: Dataset, judge: Judge, fit: Fit, batch_size: int | None
+    ) -> None:
+        self.engine, self.dataset, self.judge, self.fit = engine, dataset, judge, fit
+        self.analysis = analysis = fit.analysis
+        self.region = engine.executor.network.regions[""]
+        self._batch = ops.value(analysis.captured.inputs[fit.batched.index(True)]).shape[0].node.expr
+        cutter = Cutter(engine.graph(analysis), self._batch)
+        self.segments, self._sizes = cutter.segments(), cutter.sizes
+        self.places = engine.places([(layer, layer.call, fit) for layer in analysis.layers], _PROBE)
+        self.reach = [self._reach(place) for place in self.places]
+        self.layouts: dict[int, list[Layout]] = {}
+        self.budget, most = Budget.on(engine.device), batch_size or _MOST_ROWS
+        self.capacity = [
+            batch_size or _power_of_two(self.budget.tensor / max(map(self._bytes, segment.tensors)), most)
+            for segment in self.segments
+        ]
+        cached = sum(self._bytes(x) for segment in self.segments for x in segment.carried)
+        self.samples_per_baseline = _power_of_two(self.budget.baseline / cached, most)
+        neurons = sum(place.elements for place in self.places if place.target == "neuron")
+        self.trials_per_unit = _power_of_two(self.budget.unit / max(1, neurons), 1 << 15)
+        # The graph was traced for two samples or more, and `squeeze` would take away the axis of one.
+        self._least = 1 + any(ops.op_name(node) == "squeeze" for node in analysis.captured.graph.nodes)
+
+    def padded(self, segment: int, rows: int) -> int:
+        """A GPU tunes anew for each batch size, so it gets only three."""
+        capacity = self.capacity[segment]
+        sizes = (capacity // 16, capacity // 4, capacity) if self.engine.device.type == "cuda" else (rows,)
+        return max(self._least, next(size for size in sizes if size >= rows))
+
+    def execute(
+        self,
+        segment: int,
+        rule: str,
+        fixed: Sequence[Tensor],
+        given: Sequence[Tensor],
+        hits: dict[tuple[str, int], Hits],
+        notes: list[Note],
+    ) -> tuple[list[Tensor], Tensor]:
+        """The next segment's tensors, and [2, samples]: whether each was non-finite, and its first site."""
+        batch = len(given[0])
+        run, symbols = self.engine.start(rule, batch, self.analysis), self.fit.symbols | {self._batch: batch}
+        run.hits, run.notes, run.size = hits, notes, lambda i: evaluate(self._sizes[i], symbols)
+        results = self.segments[segment].forward(
+            run, fixed, list(map(Layout.unpack, self.layouts[segment], given))
+        )
+        outputs = results if segment == len(self.segments) - 1 else []
+        *_, non_finite, first_site, _ = conclude(
+            outputs, [Axes(0, None)] * len(outputs), run.collect(), False
+        )
+        layouts = self.layouts.setdefault(segment + 1, list(map(Layout.of, results)))
+        return list(map(Layout.pack, layouts, results)), torch.stack([non_finite, first_site])
+
+    def output(self, tensors: Sequence[Tensor]) -> Any:
+        unpacked = [x.contiguous() for x in map(Layout.unpack, self.layouts[len(self.segments)], tensors)]
+        return trees.unflatten(unpacked, self.analysis.captured.output)
+
+    def baseline(self, samples: np.ndarray) -> Cached:
+        tensors, _ = trees.flatten(self.dataset.call(samples))
+        inputs = [x for x, batched in zip(tensors, self.fit.batched, strict=True) if batched]
+        shared = [x for x, batched in zip(tensors, self.fit.batched, strict=True) if not batched]
+        cached = [list(map(Layout.pack, self.layouts.setdefault(0, list(map(Layout.of, inputs))), inputs))]
+        fixed, count, findings = self.engine.fixed(self.region, self.analysis, {}) + shared, len(samples), []
+        for segment, capacity in enumerate(self.capacity):
+            cached.append([])
+            for start in range(0, count, capacity):
+                given = [x[start : start + capacity] for x in cached[segment]]
+                rows = len(given[0])
+                if spare := self.padded(segment, rows) - rows:
+                    given = [torch.cat([x, x[:1].expand(spare, -1)]) for x in given]
+                results, found = self.execute(segment, "monitor", fixed, given, {}, [])
+                findings.append(found[:, :rows])
+                cached[-1] = cached[-1] or [x.new_empty(count, x.shape[1]) for x in results]
+                for whole, part in zip(cached[-1], results, strict=True):
+                    whole[start : start + rows] = part[:rows]
+        non_finite, first_site = torch.cat(findings, 1).view(2, -1, count).cpu().numpy()
+        flagged = (non_finite > 0) | (first_site >= 0)
+        first_alarm = np.where(flagged.any(0), flagged.argmax(0), len(self.segments))
+        classes = classes_of(self.judge, self.output(cached[-1]), count)
+        return Cached(samples, self.places, classes, ~non_finite.any(0), cached, shared, first_alarm)
+
+    def _bytes(self, value: Tensor) -> int:
+        """One sample's share of a fake tensor."""
+        symbols = self.fit.symbols | {self._batch: 1}
+        return max(1, prod(evaluate(size, symbols) for size in value.shape) * value.dtype.itemsize)
+
+    def _reach(self, place: Place) -> Reach:
+        layers = self.analysis.layers
+        if place.target == "neuron":
+            rows = [layer.row for layer in layers if (layer.name, layer.call) == (place.layer, place.call)]
+            (segment,) = (i for i, each in enumerate(self.segments) if rows[0] in each.layers)
+            return Reach(segment, segment, rows)
+        keys = self.engine.weight_keys(self.region, self.analysis)
+        positions = {i for i, key in enumerate(keys) if key == place.weight_key}
+        placeholders = list(self.analysis.captured.weights)
+        readers = {user for i in positions for user in ops.readers(placeholders[i])}
+        own = [layer for layer in layers if layer.node in readers and _can_patch(layer, place)]
+        used = [i for i, segment in enumerate(self.segments) if positions & segment.reads]
+        return Reach(used[0], used[-1], [layer.row for layer in own] if len(own) == len(readers) else [])
+
+
+def _can_patch(layer: LayerCall, weight: Place) -> bool:
+    """Whether samples with different flips of the weight can share a batch in this layer."""
+    is_as_stored = layer.direct and ops.value(layer.node).dtype == weight.dtype
+    return is_as_stored and (layer.kind == "linear" or (layer.axes.sample, layer.axes.fold) == (0, ""))
+
+
+def _power_of_two(room: float, most: int) -> int:
+    return min(most, 1 << max(0, int(room).bit_length() - 1))

@@ -1,0 +1,163 @@
+"""Do one unit of work: a baseline of some samples, and trials on them for several campaigns at once."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from rangetriton.campaigns import formats
+from rangetriton.campaigns.dataset import Dataset
+from rangetriton.campaigns.judges import Judge, Top1
+from rangetriton.campaigns.lowering import Engine
+from rangetriton.campaigns.outcomes import Answers, Baseline, Outcomes, Trials, healthy_rows, trial_rows
+from rangetriton.campaigns.retry import Retry
+from rangetriton.campaigns.sampling import Place, Sampler
+from rangetriton.campaigns.settings import Settings
+from rangetriton.campaigns.staging import batchable_fit
+from rangetriton.campaigns.waves import Waves
+from rangetriton.campaigns.whole_passes import WholePasses
+
+_USUAL_FLIPS = 10  # with more in a trial, a unit has fewer trials
+
+
+class Route(Protocol):
+    """A way to run trials."""
+
+    samples_per_baseline: int
+    trials_per_unit: int
+
+    def baseline(self, samples: np.ndarray) -> Baseline: ...
+    def run(self, baseline: Any, trials: Trials, rules: Sequence[str]) -> Outcomes: ...
+
+
+class Unit(NamedTuple):
+    samples: np.ndarray  # in rising order
+    trials: np.ndarray
+    choices: (
+        np.ndarray
+    )  # each trial's sample. A trial whose sample turns out not to be eligible is passed over
+    campaigns: list[int]
+    missing: np.ndarray  # [campaign, trial]: the rows that are wanted
+    unseen: np.ndarray | None = None  # [campaign, sample]: likewise for the healthy table, during the survey
+
+
+class Piece(NamedTuple):
+    campaign: int
+    trials: pa.Table
+    healthy: pa.Table
+
+
+class Routes:
+    """One engine's route for each shape of sample."""
+
+    def __init__(self, engine: Engine, dataset: Dataset, judge: Judge, batch_size: int | None) -> None:
+        self.engine, self.dataset, self.judge, self.batch_size = engine, dataset, judge, batch_size
+        self._for_form = functools.lru_cache(maxsize=32)(self._choose)
+
+    def __call__(self, sample: int) -> Route:
+        return self._for_form(self.dataset.forms[sample])
+
+    def whole_passes(self, sample: int) -> WholePasses:
+        route = self(sample)
+        return (
+            route
+            if isinstance(route, WholePasses)
+            else WholePasses(self.engine, self.dataset, self.judge, copies=2)
+        )
+
+    def places(self) -> tuple[Place, ...]:
+        """Those of the first sample."""
+        route = self(0)
+        return route.places if isinstance(route, Waves) else route.baseline(np.array([0])).places
+
+    def _choose(self, form: int) -> Route:
+        sample = int(np.argmax(self.dataset.forms == form))
+        fit = batchable_fit(self.engine.executor.network.whole, self.dataset, sample)
+        if fit is None:
+            return WholePasses(self.engine, self.dataset, self.judge, copies=1)
+        return Waves(self.engine, self.dataset, self.judge, fit, self.batch_size)
+
+
+class Worker:
+    """With `answers` from the start, it repeats the trials of a campaign that has already judged the samples."""
+
+    def __init__(self, route: Routes, campaigns: Sequence[Settings], answers: Answers | None) -> None:
+        self.route, self.dataset, self.engine = route, route.dataset, route.engine
+        self.settings, self.answers, self.repeats = campaigns[0], answers, answers is not None
+        self._samplers: Callable[[tuple[Place, ...]], list[Sampler]] = functools.lru_cache(maxsize=32)(
+            lambda places: [Sampler(settings.faults, places) for settings in campaigns]
+        )
+        self.samplers = self._samplers(route.places())
+        self.flips_per_trial = max(sampler.expected_flips for sampler in self.samplers)
+        self._baseline: Baseline | None = None
+        self._retry = None
+        if self.settings.on_alarm == "retry":
+            self._retry = Retry(
+                route.engine.model, route.engine.bounds, self.settings.engine, self.dataset, route.judge
+            )
+
+    def trials_per_unit(self, sample: int) -> int:
+        share = len(self.samplers) * max(1, self.flips_per_trial / _USUAL_FLIPS)
+        return max(1, int(self.route(sample).trials_per_unit / share))
+
+    def run(self, unit: Unit) -> list[Piece]:
+        route, rules = self.route(unit.samples[0]), self.settings.rules
+        if self._baseline is None or not np.array_equal(self._baseline.samples, unit.samples):
+            self._baseline = None  # before the next takes as much memory again
+            self._baseline = route.baseline(unit.samples)
+        baseline = self._baseline
+        own = Answers(baseline.classes, self._eligible(baseline))
+        answers = own if self.answers is None else Answers(*(column[unit.samples] for column in self.answers))
+        rows = np.searchsorted(unit.samples, unit.choices)
+        kept = answers.eligible[rows]
+        table = self._trial_rows(
+            route, baseline, unit.campaigns, unit.trials[kept], rows[kept], answers.classes
+        )
+        healthy, unseen = formats.HEALTHY_SCHEMA.empty_table(), np.zeros((len(unit.campaigns), 0), bool)
+        if unit.unseen is not None:
+            outcomes = route.run(baseline, Trials.fault_free(len(unit.samples)), rules)
+            digests, unseen = self.dataset.digests[unit.samples], unit.unseen
+            healthy = healthy_rows(
+                unit.samples, digests, self._labels(baseline), own, outcomes, rules, self.engine.sites
+            )
+        size = len(table) // len(unit.campaigns)
+        return [
+            Piece(
+                campaign,
+                table.slice(i * size, size).filter(pa.array(np.repeat(unit.missing[i, kept], len(rules)))),
+                healthy.filter(pa.array(np.repeat(unseen[i], len(rules)))),
+            )
+            for i, campaign in enumerate(unit.campaigns)
+        ]
+
+    def _labels(self, baseline: Baseline) -> np.ndarray | None:
+        labels = self.dataset.labels
+        return labels[baseline.samples] if labels is not None and isinstance(self.route.judge, Top1) else None
+
+    def _eligible(self, baseline: Baseline) -> np.ndarray:
+        labels = self._labels(baseline)
+        return baseline.finite if labels is None else baseline.finite & (baseline.classes == labels)
+
+    def _trial_rows(
+        self,
+        route: Route,
+        baseline: Baseline,
+        campaigns: list[int],
+        numbers: np.ndarray,
+        rows: np.ndarray,
+        classes: np.ndarray,
+    ) -> pa.Table:
+        """The rows of each campaign in turn."""
+        if not len(numbers):
+            return formats.TRIAL_SCHEMA.empty_table()
+        samplers, rules = self._samplers(baseline.places), self.settings.rules
+        on_device = torch.from_numpy(numbers).to(self.engine.device)
+        trials = Trials.of(rows, [samplers[i].draw(self.settings.seed, on_device) for i in campaigns])
+        outcomes = route.run(baseline, trials, rules)
+        if self._retry is not None:
+            self._retry.run(baseline, trials, rules, outcomes)
+        identity = (np.tile(numbers, len(campaigns)), baseline.samples[trials.row], classes[trials.row])
+        return trial_rows(*identity, trials, outcomes, baseline.places, rules, self.engine.sites)

@@ -1,0 +1,118 @@
+"""Run each trial alone, from the input to the output. This works for any model, partly captured ones too."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rangetriton import trees
+from rangetriton.axes import sample_shape
+from rangetriton.campaigns.dataset import Dataset
+from rangetriton.campaigns.injection import Hits, Note, damaged_copy, masks_of, record
+from rangetriton.campaigns.judges import Judge
+from rangetriton.campaigns.lowering import Engine, Injecting
+from rangetriton.campaigns.outcomes import Baseline, Outcomes, Trials, classes_of
+from rangetriton.campaigns.sampling import Place
+from rangetriton.graph.layers import LayerCall
+from rangetriton.runtime.regions import Fit, Region
+from rangetriton.runtime.status import conclude
+
+
+class Pass(NamedTuple):
+    output: Any
+    non_finite: bool
+    first_site: int
+    notes: list[Note]
+    calls: list[tuple[LayerCall, int, Fit]]
+
+
+@dataclass(frozen=True)
+class _Baseline(Baseline):
+    run: Pass
+
+
+def hits_by_place(
+    trials: Trials, masks: np.ndarray, flips: np.ndarray, places: Sequence[Place]
+) -> dict[Place, Hits]:
+    """One trial's `flips`, for a batch of one."""
+    groups = {places[place]: flips[trials.place[flips] == place] for place in np.unique(trials.place[flips])}
+    return {place: Hits(own, 0 * own, trials.element[own], masks[own]) for place, own in groups.items()}
+
+
+class WholePasses:
+    """With two `copies` of the sample, a pass uses the graph for batches, which saves a capture."""
+
+    samples_per_baseline = 1
+    trials_per_unit = 64
+
+    def __init__(self, engine: Engine, dataset: Dataset, judge: Judge, copies: int) -> None:
+        self.engine, self.dataset, self.judge, self.copies = engine, dataset, judge, copies
+
+    def baseline(self, samples: np.ndarray) -> _Baseline:
+        run = self.execute(samples[0], "monitor", {})
+        places, classes = self.engine.places(run.calls, self.copies), classes_of(self.judge, run.output, 1)
+        return _Baseline(samples, places, classes, np.array([not run.non_finite]), run)
+
+    def run(self, baseline: _Baseline, trials: Trials, rules: Sequence[str]) -> Outcomes:
+        outcomes = Outcomes.harmless(trials, len(rules), baseline.classes)
+        masks, starts = masks_of(trials, baseline.places), trials.starts()
+        for number in range(len(trials.row)):
+            trial, flips = np.array([number]), np.arange(starts[number], starts[number + 1])
+            hits = hits_by_place(trials, masks, flips, baseline.places)
+            for column, rule in enumerate(rules):
+                is_known = not hits and (baseline.run.first_site < 0 or rule == "monitor")
+                run = baseline.run if is_known else self.execute(baseline.samples[0], rule, hits)
+                outcomes.add_findings(trial, column, np.array(run.non_finite), np.array(run.first_site))
+                record(outcomes, column, run.notes)
+                if not run.non_finite:
+                    outcomes.judge(trial, column, self.judge, run.output, baseline.run.output)
+                if run.first_site < 0:  # no rule had anything to do
+                    outcomes.share(trial)
+                    outcomes.share_values(flips)
+                    break
+        return outcomes
+
+    def execute(
+        self, sample: int, rule: str, hits: dict[Place, Hits], kind: Callable[..., Injecting] | None = None
+    ) -> Pass:
+        engine, copies, damaged, notes = self.engine, self.copies, {}, []
+        for place, own in hits.items():
+            if place.target == "weight":
+                damaged[place.weight_key], note = damaged_copy(engine.weight(place.weight_key), own)
+                notes.append(note)
+        neurons = {(place.layer, place.call): place for place in hits if place.target == "neuron"}
+        flags = torch.zeros(len(engine.sites), copies, dtype=torch.int32, device=engine.device)
+        calls: list[tuple[LayerCall, int, Fit]] = []
+        earlier: Counter[str] = Counter()  # a region may run several times
+
+        def run_region(region: Region, fit: Fit, inputs: list[Tensor]) -> list[Tensor]:
+            run, found = engine.start(rule, copies, fit.analysis, kind), {}
+            for layer in fit.analysis.layers:
+                calls.append((layer, earlier[layer.name] + layer.call, fit))
+                if place := neurons.get((layer.name, calls[-1][1])):
+                    shape = sample_shape(fit.shape(layer.node), layer.axes, copies)
+                    found["neuron", layer.row] = _within(hits[place], place.shape, shape)
+            earlier.update(layer.name for layer in fit.analysis.layers)
+            run.hits, run.notes = found, notes
+            outputs = engine.graph(fit.analysis)(run, *engine.fixed(region, fit.analysis, damaged), *inputs)
+            flags.bitwise_or_(run.collect())
+            return [x.contiguous() if isinstance(x, Tensor) else x for x in outputs]
+
+        output = engine.executor.network.call(*self.dataset.call([sample] * copies), copies, run_region)
+        if copies > 1:
+            output = trees.map_tensors(lambda x: x[:1], output)
+        tensors, _ = trees.flatten(output)
+        *_, non_finite, first_site, _ = conclude(tensors, [None] * len(tensors), flags[:, :1], spoil=False)
+        return Pass(output, bool(non_finite), int(first_site), notes, calls)
+
+
+def _within(hits: Hits, drawn: tuple[int, ...], shape: tuple[int, ...]) -> Hits:
+    """The flips that still have an element to hit: after an earlier fault, a detector may keep fewer boxes."""
+    index = np.array(np.unravel_index(hits.element, drawn))
+    kept = (index.T < shape).all(1)
+    element = np.ravel_multi_index(tuple(index[:, kept]), np.maximum(shape, 1))
+    return Hits(hits.flip[kept], hits.row[kept], np.asarray(element), hits.mask[kept])
