@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,34 +27,38 @@ class Clusters:
 
     names: tuple[str, ...]
     of_class: tuple[int, ...]
+    class_names: tuple[str, ...]
 
     def __post_init__(self) -> None:
         if not 2 <= len(self.names) <= MOST_CLUSTERS:
             raise RangetritonError(
                 f"Severity needs 2 to {MOST_CLUSTERS} clusters, most vulnerable first; got {len(self.names)}."
             )
-        if not all(0 <= cluster < len(self.names) for cluster in self.of_class):
-            raise RangetritonError("A class belongs to a cluster that does not exist.")
+        if len(self.of_class) != len(self.class_names) or set(self.of_class) - set(range(len(self.names))):
+            raise RangetritonError("Each class must belong to one of the named clusters.")
 
-    @classmethod
-    def from_dict(cls, clusters: Mapping[str, Iterable[str | int]], class_names: Sequence[str]) -> "Clusters":
-        """From `{cluster: classes}`, most vulnerable first. A class is a name, a number, or "*" for the rest."""
-        return cls(*_assign([("", name, members) for name, members in clusters.items()], class_names))
+    @staticmethod
+    def from_dict(clusters: Mapping[str, Iterable[str | int]], class_names: Sequence[str]) -> "Clusters":
+        """From `{cluster: classes}`, most vulnerable first. Classes are names, numbers or "*"."""
+        return _assign([("", name, members) for name, members in clusters.items()], class_names)
 
-    @classmethod
-    def load(cls, path: str | Path, class_names: Sequence[str]) -> "Clusters":
-        """From lines of `cluster: class, class`, a spreadsheet's rows of the same, or the dict as `.json`."""
+    @staticmethod
+    def load(path: str | Path, class_names: Sequence[str]) -> "Clusters":
+        """From lines of `cluster: class, class`, a spreadsheet's rows of the same, or a `.json` list."""
         path = Path(path)
         try:
             if path.stat().st_size > LARGEST_FILE:
                 raise RangetritonError(f"A cluster file holds at most {LARGEST_FILE >> 20} MiB.")
             text = path.read_text(encoding="utf-8-sig")
             entries = _json_entries(text) if path.suffix.lower() == ".json" else _line_entries(text)
-            return cls(*_assign(list(entries), class_names))
+            return _assign(list(entries), class_names)
         except UnicodeDecodeError:
             raise RangetritonError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
         except (OSError, ValueError, RecursionError) as error:
             raise RangetritonError(f"Cannot read the clusters in {path}. {error}") from None
+
+    def members(self, cluster: int) -> list[str]:
+        return [name for name, own in zip(self.class_names, self.of_class, strict=True) if own == cluster]
 
     def is_critical(self, truth: int, predicted: int) -> bool:
         """Whether the answer lies in a less vulnerable cluster than the truth."""
@@ -61,27 +66,40 @@ class Clusters:
 
 
 def _json_entries(text: str) -> Iterator[_Entry]:
-    pairs = json.loads(text, object_pairs_hook=tuple)  # a dict would hide a repeated cluster
-    if not isinstance(pairs, tuple):
-        raise RangetritonError('Write one object, such as {"people": ["pedestrian"], "other": ["*"]}.')
-    return (("", name, members) for name, members in pairs)
+    clusters = json.loads(text)
+    # Not one object: tools that sort its keys would silently change which cluster is the most vulnerable.
+    if not isinstance(clusters, list) or not all(
+        isinstance(cluster, dict) and {"name", "classes"} <= cluster.keys() for cluster in clusters
+    ):
+        raise RangetritonError(
+            'Write a list, most vulnerable first: [{"name": "people", "classes": ["pedestrian"]}, ...].'
+        )
+    return (("", cluster["name"], cluster["classes"]) for cluster in clusters)
 
 
 def _line_entries(text: str) -> Iterator[_Entry]:
     for number, line in enumerate(text.splitlines(), 1):
-        cells = [(quoted.replace('""', '"') or bare).strip() for quoted, bare in _CELL.findall(line)]
-        cells = [cell for cell in cells if cell]
-        is_header = len(cells) > 1 and cells[0].lower() == "cluster" and cells[1].lower().startswith("class")
-        if cells and not cells[0].startswith("#") and not is_header:
-            yield f"Line {number}: ", cells[0], cells[1:]
+        cells = [quoted.replace('""', '"') or bare for quoted, bare in _CELL.findall(line)]
+        if not cells or cells[0].startswith("#"):
+            continue
+        if line.count('"') % 2:
+            raise RangetritonError(f"Line {number}: A quote is not closed.")
+        # A spreadsheet keeps a typed "cluster: class" in one cell.
+        cells[:1] = cells[0].split(":", 1)
+        name, *members = [cell.strip() for cell in cells if cell.strip()] or [""]
+        is_header = name.lower() == "cluster" and "".join(members).lower().startswith("class")
+        if name and not is_header:
+            yield f"Line {number}: ", name, members
 
 
 def _spelling(name: str | int) -> str:
-    return " ".join(str(name).casefold().replace("_", " ").split())
+    return " ".join(unicodedata.normalize("NFC", str(name)).casefold().replace("_", " ").split())
 
 
-def _assign(entries: list[_Entry], class_names: Sequence[str]) -> tuple[tuple[str, ...], tuple[int, ...]]:
-    """The clusters' names and each class's cluster, once every class is known to be named exactly once."""
+def _assign(entries: list[_Entry], class_names: Sequence[str]) -> Clusters:
+    """The clusters, once every class is known to be named exactly once."""
+    if not class_names:
+        raise RangetritonError("Clusters need a classifier, and a name for each of its classes.")
     by_name = defaultdict(list)
     for index, class_name in enumerate(class_names):
         by_name[_spelling(class_name)].append(index)
@@ -95,10 +113,13 @@ def _assign(entries: list[_Entry], class_names: Sequence[str]) -> tuple[tuple[st
         if name in names:
             raise RangetritonError(f"{where}Cluster {name!r} is repeated. List all its classes in one place.")
         names.append(name)
-        listed = list(members) if isinstance(members, Iterable) and not isinstance(members, str) else [members]
+        listed = (
+            list(members) if isinstance(members, Iterable) and not isinstance(members, str) else [members]
+        )
         if not listed:
             raise RangetritonError(
-                f"{where}Cluster {name!r} has no class. Write `cluster: class, class`; start a comment with #."
+                f"{where}Cluster {name!r} has no class. "
+                "Write `cluster: class, class`; start a comment with #."
             )
         for member in listed:
             is_number = isinstance(member, int)
@@ -109,7 +130,9 @@ def _assign(entries: list[_Entry], class_names: Sequence[str]) -> tuple[tuple[st
                     f"The classes are: {choices(str(member), class_names)}."
                 )
             if len(matches) > 1:
-                raise RangetritonError(f"{where}Classes {matches} are all called {member!r}. Give the number.")
+                raise RangetritonError(
+                    f"{where}Classes {matches} are all called {member!r}. Give the number."
+                )
             if matches[0] in cluster_of:
                 raise RangetritonError(
                     f"{where}Class {member!r} is repeated in cluster {name!r}: "
@@ -124,4 +147,4 @@ def _assign(entries: list[_Entry], class_names: Sequence[str]) -> tuple[tuple[st
             f"Add them, or put {EVERY_OTHER_CLASS} in the cluster that takes all other classes."
         )
     of_class = (cluster_of[index if index in cluster_of else rest] for index in range(len(class_names)))
-    return tuple(map(str, names)), tuple(of_class)
+    return Clusters(tuple(map(str, names)), tuple(of_class), tuple(class_names))

@@ -9,7 +9,15 @@ from pathlib import Path
 from typing import Annotated, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationError,
+    model_validator,
+)
 
 from rangetriton.campaigns import Difference, Estimate, formats
 from rangetriton.campaigns.comparison import UNEXPLAINED
@@ -19,7 +27,14 @@ from rangetriton.faults import Flip
 from rangetriton.report.clusters import Clusters
 from rangetriton.report.requirements import Requirements
 
-Rate = Annotated[Estimate, PlainSerializer(Estimate.to_dict)]
+
+def _possible(estimate: Estimate) -> Estimate:
+    if not (0 <= estimate.count <= estimate.total and 0 <= estimate.low < estimate.high <= 1):
+        raise ValueError("this is no count with an interval")
+    return estimate
+
+
+Rate = Annotated[Estimate, AfterValidator(_possible), PlainSerializer(Estimate.to_dict)]
 
 
 class Record(BaseModel):
@@ -67,7 +82,7 @@ class RuleSummary(Record):
 
 
 class CampaignSummary(Record):
-    """`folder` holds the trial table. It is relative to `results.json`, or None if the trials were not kept."""
+    """`folder` holds the trial table, relative to `results.json`. It is None if the trials were not kept."""
 
     label: str
     folder: str | None
@@ -105,6 +120,8 @@ class ComparisonSummary(Record):
 
 
 class SiteRange(Record):
+    """Of per-channel bounds, the widest."""
+
     name: str
     low: float
     high: float
@@ -113,9 +130,10 @@ class SiteRange(Record):
 class Calibration(Record):
     """The bounds, and where they came from. None means unknown."""
 
-    sites: list[SiteRange]
+    sites: list[SiteRange] = Field(min_length=1)
     margin: float | None = None
     samples: int | None = None
+    false_alarm_rate: float | None = None  # estimated by leave-one-out
     overlap: int | None = None  # test samples that were also calibration samples
 
 
@@ -172,8 +190,9 @@ class ExampleTrial(Record):
     trial: int
     sample: int
     flips: list[Flip]
-    site: SiteRange
+    site: str
     part: str
+    limits: list[tuple[float, float]] = Field(min_length=1)  # of each row shown: bounds can be per channel
     healthy: TrialView
     rules: dict[str, TrialView]
 
@@ -207,6 +226,10 @@ class Evaluation(Record):
         labels = [campaign.label for campaign in self.campaigns]
         if len(set(labels)) < len(labels):
             raise ValueError(f"two campaigns have the same label: {labels}")
+        if not self.rules:
+            raise ValueError("the campaigns have no rule in common")
+        if self.clusters and not all(own.severity for c in self.campaigns for own in c.rules.values()):
+            raise ValueError("there are clusters, but a rule has no severity")
         if self.requirements:
             self.requirements.failure_probabilities(labels)
         return self
@@ -215,6 +238,11 @@ class Evaluation(Record):
     def rules(self) -> list[str]:
         """The rules that every campaign ran."""
         return [rule for rule in self.campaigns[0].rules if all(rule in c.rules for c in self.campaigns)]
+
+    @property
+    def single_faults(self) -> list[CampaignSummary]:
+        """The campaigns that have rates by layer and by bit."""
+        return [campaign for campaign in self.campaigns if campaign.rules[self.rules[0]].sdc_by_bit]
 
     def requiring(self, requirements: Requirements) -> Self:
         """The same evidence, to be judged by other thresholds."""

@@ -12,7 +12,8 @@ class Requirements:
 
     `failure_probability` is the chance that a fault strikes one inference: one number for every kind of
     fault, or a number for each campaign's label, such as `{"1 weight fault": 1e-6}`.
-    `max_risk` limits the chance of a critical silent corruption in one inference.
+    `max_risk` limits the chance of a critical silent corruption in one inference. `max_share_increase` is
+    how far a rule may raise the critical share of the SDCs and still count as comparable.
     """
 
     min_recall: float = 0.99
@@ -20,6 +21,7 @@ class Requirements:
     max_sdc: float = 0.01
     failure_probability: float | Mapping[str, float] | None = None
     max_risk: float | None = None
+    max_share_increase: float = 0.1
 
     def __post_init__(self) -> None:
         values = dict(vars(self))

@@ -1,7 +1,7 @@
 """How harmful the silent corruptions are, and the risk that follows."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from rangetriton.report.record import CampaignSummary, Confusion, Evaluation, Ru
 FREQUENT_CONFUSIONS = 10
 
 
-def severity(result: CampaignResult, rule: str, clusters: Clusters, class_names: Sequence[str]) -> Severity:
+def severity_of(result: CampaignResult, rule: str, clusters: Clusters) -> Severity:
     """The rule's cluster confusion matrix, its critical SDCs and the most frequent of those."""
     sdc, confusions = result[rule].sdc, result.confusions(rule)
     if confusions.total() != sdc.count:
@@ -31,7 +31,9 @@ def severity(result: CampaignResult, rule: str, clusters: Clusters, class_names:
         critical=Estimate.of(critical.total(), sdc.total, result.manifest.alpha),
         critical_share=Estimate.of(critical.total(), sdc.count, result.manifest.alpha),
         frequent=[
-            Confusion(truth=class_names[truth], predicted=class_names[predicted], count=count)
+            Confusion(
+                truth=clusters.class_names[truth], predicted=clusters.class_names[predicted], count=count
+            )
             for (truth, predicted), count in critical.most_common(FREQUENT_CONFUSIONS)
         ],
     )
@@ -48,7 +50,7 @@ def with_clusters(evaluation: Evaluation, clusters: Clusters, folder: str | Path
         if (stored.settings, stored.subject) != (found.settings, found.subject):
             raise RangetritonError(f"{Path(folder, campaign.folder)} holds another campaign. Evaluate again.")
         rules = {
-            rule: own.model_copy(update={"severity": severity(result, rule, clusters, evaluation.class_names)})
+            rule: own.model_copy(update={"severity": severity_of(result, rule, clusters)})
             for rule, own in campaign.rules.items()
         }
         return campaign.model_copy(update={"rules": rules})

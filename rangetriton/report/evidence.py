@@ -1,0 +1,152 @@
+"""Collect an evaluation from finished campaigns."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from rangetriton.bounds import Bounds
+from rangetriton.campaigns import CampaignResult, Comparison, Experiment
+from rangetriton.campaigns.comparison import UNEXPLAINED
+from rangetriton.errors import RangetritonError
+from rangetriton.report.case import safety_case
+from rangetriton.report.clusters import Clusters
+from rangetriton.report.cost import measure_cost
+from rangetriton.report.example import example_trial
+from rangetriton.report.record import (
+    Calibration,
+    CampaignSummary,
+    ComparisonSummary,
+    EnginePair,
+    Evaluation,
+    RuleSummary,
+    Setup,
+    SiteRange,
+)
+from rangetriton.report.requirements import Requirements
+from rangetriton.report.severity import severity_of
+
+LISTED_DIFFERENCES = 20
+
+
+def gather(
+    experiment: Experiment,
+    results: Sequence[CampaignResult],
+    setup: Setup,
+    *,
+    folder: str | Path | None = None,
+    comparisons: Sequence[Comparison] = (),
+    class_names: Sequence[str] = (),
+    clusters: Clusters | None = None,
+    requirements: Requirements | None = None,
+    overlap: int | None = None,
+    timed_batch: torch.Tensor | None = None,
+    time_compiled: bool | None = None,
+) -> Evaluation:
+    """Summarise the experiment's campaigns, and replay one trial for its feature maps.
+
+    `folder` is where `results.json` will lie, so that it can refer to the stored trials. `overlap` counts
+    the test samples that calibration also used. With `timed_batch`, the recommended rule is timed on it.
+    """
+    _check_comparable(results)
+    if requirements:
+        requirements.failure_probabilities([_label(result) for result in results])
+    class_names = list(class_names or (clusters.class_names if clusters else ()))
+    evaluation = Evaluation(
+        setup=setup,
+        created=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
+        calibration=_calibration(experiment.bounds, overlap),
+        campaigns=[summarise(result, clusters, folder) for result in results],
+        requirements=requirements,
+        class_names=class_names,
+        clusters=clusters,
+        comparisons=[_compared(comparison) for comparison in comparisons],
+        weight_bits=weight_bit_shares(experiment.model),
+        example=example_trial(experiment, results, class_names),
+    )
+    if timed_batch is None:
+        return evaluation
+    rule = safety_case(evaluation).rule or evaluation.rules[0]
+    cost = measure_cost(experiment.model, experiment.bounds, timed_batch, rule, time_compiled)
+    return evaluation.model_copy(update={"cost": cost})
+
+
+def summarise(
+    result: CampaignResult, clusters: Clusters | None = None, folder: str | Path | None = None
+) -> CampaignSummary:
+    # Of several flips in one trial, nothing tells which did the harm.
+    is_single = [(faults.count, faults.rate) for faults in result.faults] == [(1, None)]
+    rules = {
+        rule: RuleSummary(
+            **vars(rates),
+            **vars(result.healthy[rule]),
+            changes=result.changes(rule),
+            sdc_by_layer={name: own.sdc for name, own in result.by_layer(rule).items()} if is_single else {},
+            sdc_by_bit={bit: own.sdc for bit, own in result.by_bit(rule).items()} if is_single else {},
+            severity=severity_of(result, rule, clusters) if clusters else None,
+        )
+        for rule, rates in result.items()
+    }
+    stored = None
+    if folder is not None and result.folder is not None:
+        stored = Path(os.path.relpath(result.folder.resolve(), Path(folder).resolve())).as_posix()
+    return CampaignSummary(label=_label(result), folder=stored, manifest=result.manifest, rules=rules)
+
+
+def weight_bit_shares(model: nn.Module) -> list[float]:
+    """For each bit from 0, the share of the weights that have it set, biases and normalisation aside."""
+    weights = [p.detach() for p in model.parameters() if p.ndim > 1 and p.is_floating_point() and p.numel()]
+    if not weights:
+        return []
+    dtype = max(weights, key=torch.numel).dtype
+    # Counting each byte's values takes a pass per byte instead of one per bit.
+    counts = torch.zeros(dtype.itemsize, 256, dtype=torch.int64)
+    for weight in (weight for weight in weights if weight.dtype == dtype):
+        places = weight.flatten().contiguous().view(torch.uint8).view(-1, dtype.itemsize).T
+        counts += torch.stack([place.bincount(minlength=256) for place in places]).cpu()
+    bits_of_value = torch.arange(256)[:, None] >> torch.arange(8) & 1
+    return ((counts @ bits_of_value).flatten().double() / counts[0].sum()).tolist()
+
+
+def _label(result: CampaignResult) -> str:
+    return result.label + (" with retry" if result.manifest.settings.on_alarm == "retry" else "")
+
+
+def _check_comparable(results: Sequence[CampaignResult]) -> None:
+    if not results or not set.intersection(*map(set, results)):
+        raise RangetritonError("A report needs at least one campaign, and a rule that all its campaigns ran.")
+    if any(result.manifest.subject != results[0].manifest.subject for result in results):
+        raise RangetritonError("A report's campaigns must share their model, bounds and data.")
+    label, count = Counter(map(_label, results)).most_common(1)[0]
+    if count > 1:
+        raise RangetritonError(f"{count} campaigns inject {label}. Give each a report of its own.")
+
+
+def _calibration(bounds: Bounds, overlap: int | None) -> Calibration:
+    return Calibration(
+        sites=[
+            SiteRange(name=site, low=np.min(low), high=np.max(high)) for site, (low, high) in bounds.items()
+        ],
+        margin=bounds.margin,
+        samples=bounds.samples or None,
+        false_alarm_rate=bounds.false_alarm_rate,
+        overlap=overlap,
+    )
+
+
+def _compared(comparison: Comparison) -> ComparisonSummary:
+    pairs = {rule: (rates, comparison.eager[rule]) for rule, rates in comparison.compiled.items()}
+    differences = sorted(comparison.differences, key=lambda difference: difference.cause != UNEXPLAINED)
+    return ComparisonSummary(
+        label=_label(comparison.compiled),
+        compared=comparison.compared,
+        sdc={rule: EnginePair(compiled=ours.sdc, eager=oracle.sdc) for rule, (ours, oracle) in pairs.items()},
+        due={rule: EnginePair(compiled=ours.due, eager=oracle.due) for rule, (ours, oracle) in pairs.items()},
+        causes=Counter(difference.cause for difference in differences),
+        differences=differences[:LISTED_DIFFERENCES],
+    )

@@ -1,0 +1,185 @@
+"""The report's figures, for notebooks and papers too. Each is a matplotlib figure: call `savefig` on it."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+
+from rangetriton.campaigns import Estimate
+from rangetriton.errors import RangetritonError
+from rangetriton.report.case import safety_case
+from rangetriton.report.plotting import (
+    ALARM,
+    CHOSEN,
+    OTHER,
+    PERCENT,
+    UNPROTECTED,
+    Plot,
+    draw_intervals,
+    name_positions,
+    panels,
+)
+from rangetriton.report.record import CampaignSummary, Evaluation, RuleSummary
+from rangetriton.report.requirements import Requirements
+from rangetriton.report.wording import rule_title
+
+_EXPONENT_BITS = {"float16": 5, "float64": 11}  # the others have eight
+
+
+def sdc_by_rule(evaluation: Evaluation, rule: str | None = None) -> Plot:
+    """Each rule's SDC rate in each campaign, against the required limit. `rule` is highlighted."""
+    return _by_rule(evaluation, rule, "sdc", (evaluation.requirements or Requirements()).max_sdc)
+
+
+def due_by_rule(evaluation: Evaluation, rule: str | None = None) -> Plot:
+    """Each rule's DUE rate in each campaign."""
+    return _by_rule(evaluation, rule, "due", None)
+
+
+def sdc_by_layer(evaluation: Evaluation, rule: str | None = None) -> Plot:
+    """The SDC rate of a single fault in each layer that was hit, unprotected and under `rule`."""
+    campaigns, rule = _single_fault_campaigns(evaluation), safety_case(evaluation, rule).rule
+    with panels(len(campaigns), 1, 2.9) as (figure, axes):
+        for panel, campaign in zip(axes, campaigns, strict=True):
+            for summary, offset, colour, label in _before_and_after(campaign, rule):
+                rates = summary.sdc_by_layer
+                draw_intervals(panel, np.arange(len(rates)) + offset, list(rates.values()), colour, label)
+            name_positions(panel, list(rates))
+            panel.set(title=campaign.label, ylabel="SDC rate", ylim=(0, None))
+        figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper right", ncols=2)
+    return figure
+
+
+def sdc_by_bit(evaluation: Evaluation, rule: str | None = None) -> Plot:
+    """The SDC rate of a single fault in each bit that was hit, unprotected and under `rule`."""
+    campaigns, rule = _single_fault_campaigns(evaluation), safety_case(evaluation, rule).rule
+    with panels(len(campaigns), 2, 2.5, sharey=True) as (figure, axes):
+        for panel, campaign in zip(axes, campaigns, strict=True):
+            for summary, offset, colour, label in _before_and_after(campaign, rule):
+                rates = summary.sdc_by_bit
+                draw_intervals(panel, np.array(list(rates)) - offset, list(rates.values()), colour, label)
+            panel.set_xticks(list(rates)[:: -(-len(rates) // 16)])
+            panel.set(title=campaign.label, xlabel="flipped bit", xlim=(max(rates) + 1, min(rates) - 1))
+        axes[0].set(ylabel="SDC rate", ylim=(0, None))
+        figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper right", ncols=2)
+    return figure
+
+
+def weight_bits(evaluation: Evaluation) -> Plot:
+    """The share of the weights in which each bit is 1."""
+    shares = np.array(evaluation.weight_bits)
+    if not shares.size:
+        raise RangetritonError("This evaluation holds no distribution of the weights' bits.")
+    bits, sign = np.arange(len(shares)), len(shares) - 1
+    mantissa = sign - _EXPONENT_BITS.get(evaluation.campaigns[0].manifest.subject.dtype, 8)
+    fields = [
+        ("sign", slice(sign, None), CHOSEN),
+        ("exponent", slice(mantissa, sign), UNPROTECTED),
+        ("mantissa", slice(mantissa), OTHER),
+    ]
+    with panels(1, 1, 2.1) as (figure, (panel,)):
+        for label, field, colour in fields:
+            panel.bar(bits[field], shares[field], color=colour, label=label)
+        panel.set(
+            xticks=bits, xlim=(sign + 1, -1), ylim=(0, 1), xlabel="bit", ylabel="weights with the bit set"
+        )
+        panel.yaxis.set_major_formatter(PERCENT)
+        panel.legend(loc="upper right", ncols=3)
+    return figure
+
+
+def bounds_by_site(evaluation: Evaluation) -> Plot:
+    """Each site's allowed range, in execution order. The scale is logarithmic beyond ±1."""
+    sites = evaluation.calibration.sites
+    with panels(1, 1, 3.0) as (figure, (panel,)):
+        lows, spans = [site.low for site in sites], [site.high - site.low for site in sites]
+        panel.bar(range(len(sites)), spans, bottom=lows, color=CHOSEN, width=0.7)
+        panel.set_yscale("symlog", linthresh=1, linscale=0.5)
+        panel.use_sticky_edges = min(lows) == 0
+        panel.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        panel.grid(True, axis="y")
+        panel.set_ylabel("allowed values")
+        name_positions(panel, [site.name for site in sites])
+    return figure
+
+
+def feature_maps(evaluation: Evaluation) -> Plot:
+    """One real trial: healthy, faulty and after each rule, on one scale. Red is out of bounds."""
+    example = evaluation.example
+    if example is None:
+        raise RangetritonError("This evaluation holds no example trial: none left its bounds.")
+    views = [
+        ("Healthy", example.healthy),
+        *((rule_title(rule), view) for rule, view in example.rules.items()),
+    ]
+    healthy = example.healthy.map.values
+    low, high = np.array(example.limits).T[:, :, None]
+    darkest, brightest = float(healthy.min()), float(healthy.max())
+    if darkest == brightest:
+        darkest, brightest = float(low.min()), float(high.max())
+    is_oblong = max(healthy.shape) > 2 * min(healthy.shape)
+    with panels(len(views), 4, 2.35) as (figure, axes):
+        for panel, (title, view) in zip(axes, views, strict=True):
+            values = view.map.values
+            outside = ~((values >= low) & (values <= high))
+            look: dict = {"aspect": "auto" if is_oblong else "equal", "interpolation": "none"}
+            panel.imshow(
+                np.where(outside, darkest, values), vmin=darkest, vmax=brightest, cmap="cividis", **look
+            )
+            panel.imshow(np.ma.masked_equal(outside, False), cmap=ListedColormap([ALARM]), **look)
+            panel.set(title=title, xticks=[], yticks=[], frame_on=False)
+            answer = f": {view.answer[:24]}" if view.answer else ""
+            outcome = view.outcome if view.outcome == "correct" else view.outcome.upper()
+            panel.set_xlabel(outcome + answer, color="black" if view.outcome == "correct" else ALARM)
+    return figure
+
+
+def _by_rule(evaluation: Evaluation, rule: str | None, outcome: str, limit: float | None) -> Plot:
+    campaigns, rules, chosen = evaluation.campaigns, evaluation.rules, safety_case(evaluation, rule).rule
+    colours = [{"monitor": UNPROTECTED, chosen: CHOSEN}.get(rule, OTHER) for rule in rules]
+    rates = [[getattr(campaign.rules[rule], outcome) for rule in rules] for campaign in campaigns]
+    smallest = min(limit or 1, *(rate.rate or rate.high for row in rates for rate in row))
+    left = 10 ** math.floor(math.log10(smallest / 2))
+    with panels(len(campaigns), 4, 0.9 + 0.23 * len(rules), sharex=True, sharey=True) as (figure, axes):
+        for panel, campaign, row in zip(axes, campaigns, rates, strict=True):
+            panel.set(xscale="log", xlim=(left, 1), ylim=(len(rules) - 0.4, -0.6))
+            panel.set(title=campaign.label, xlabel=f"{outcome.upper()} rate")
+            for height, (rate, colour) in enumerate(zip(row, colours, strict=True)):
+                _draw_rate(panel, height, rate, colour, left)
+            if limit:
+                panel.axvline(limit, color="black", lw=0.8, ls=(0, (4, 3)))
+            panel.xaxis.set_major_locator(LogLocator(100 if left < 1e-3 else 10))
+            panel.xaxis.set_minor_locator(NullLocator())
+            panel.xaxis.set_major_formatter(PERCENT)
+            panel.set_yticks(range(len(rules)), [rule_title(rule) for rule in rules])
+            panel.tick_params(axis="y", length=0)
+            panel.grid(True, axis="x")
+    return figure
+
+
+def _draw_rate(panel: Axes, height: int, rate: Estimate, colour: str, left: float) -> None:
+    """A dot on its interval; with no event, a hollow arrowhead at the upper limit."""
+    panel.hlines(height, max(rate.low, left), rate.high, color=colour, lw=2, alpha=0.5 if rate.count else 0.2)
+    if rate.count:
+        panel.plot(rate.rate, height, "o", color=colour, ms=5, clip_on=False)
+    else:
+        panel.plot(rate.high, height, "<", color=colour, mfc="white", ms=6, clip_on=False)
+
+
+def _single_fault_campaigns(evaluation: Evaluation) -> list[CampaignSummary]:
+    if not evaluation.single_faults:
+        raise RangetritonError("Rates by layer and by bit need a campaign with one fault in each trial.")
+    return evaluation.single_faults
+
+
+def _before_and_after(
+    campaign: CampaignSummary, rule: str | None
+) -> Iterator[tuple[RuleSummary, float, str, str]]:
+    """The series to draw: the figures, their offset on the x axis, their colour and their label."""
+    if "monitor" in campaign.rules:
+        yield campaign.rules["monitor"], -0.17, UNPROTECTED, rule_title("monitor")
+    if rule and rule != "monitor":
+        yield campaign.rules[rule], 0.17, CHOSEN, rule_title(rule)

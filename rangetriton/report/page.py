@@ -1,0 +1,68 @@
+"""The report as one HTML file that needs nothing else."""
+
+import base64
+import warnings
+from pathlib import Path
+
+import jinja2
+
+from rangetriton.campaigns import Estimate, formats
+from rangetriton.report import figures
+from rangetriton.report.case import safety_case
+from rangetriton.report.plotting import Plot
+from rangetriton.report.record import CampaignSummary, Evaluation
+from rangetriton.report.requirements import Requirements
+from rangetriton.report.severity import risk
+from rangetriton.report.wording import listed, percent, rule_title
+
+WEAKEST_LAYERS = 5
+
+
+def write_report(evaluation: Evaluation, path: str | Path, rule: str | None = None) -> None:
+    """Write the safety case for `rule`, by default the recommended one, with all its evidence."""
+    page = render_report(evaluation, rule)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with formats.replacing(Path(path)) as draft:
+        draft.write_text(page, encoding="utf-8")
+
+
+def render_report(evaluation: Evaluation, rule: str | None = None) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("rangetriton.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "data_url": _data_url,
+        "listed": listed,
+        "percent": percent,
+        "rule": rule_title,
+        "thousands": "{:,}".format,
+        "weakest_layers": _weakest_layers,
+    }
+    required = evaluation.requirements or Requirements()
+    probabilities = required.failure_probabilities([campaign.label for campaign in evaluation.campaigns])
+    return environment.get_template("report.html").render(
+        evaluation=evaluation,
+        case=safety_case(evaluation, rule),
+        is_recommended=rule is None,
+        figures=figures,
+        required=required,
+        probabilities=probabilities,
+        risks=probabilities and {name: risk(evaluation, name, probabilities) for name in evaluation.rules},
+    )
+
+
+def _data_url(figure: Plot) -> str:
+    """As an image, a figure can neither run script nor clash with another's ids."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # the browser's fonts draw the text
+        return "data:image/svg+xml;base64," + base64.b64encode(figure.svg().encode()).decode()
+
+
+def _weakest_layers(campaign: CampaignSummary, rule: str) -> list[tuple[str, Estimate]]:
+    """By the interval's lower end, so that one unlucky trial does not put a layer first."""
+    failing = [(layer, rate) for layer, rate in campaign.rules[rule].sdc_by_layer.items() if rate.count]
+    return sorted(failing, key=lambda entry: -entry[1].low)[:WEAKEST_LAYERS]
