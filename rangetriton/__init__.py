@@ -26,6 +26,8 @@ _EXPORTS = {
     "campaign": "campaigns",
     "compare": "campaigns",
     "compile": "runtime.protected",
+    "evaluate": "cli.evaluation",
+    "export": "exporting",
     "protect": "runtime.protected",
     "replay": "campaigns",
     "restrict": "ops.standalone",
