@@ -151,7 +151,7 @@ class Executor:
         if witness is not None:
             variant = variant._replace(run=functools.partial(witness, fit), inject=True)
             return program.step(variant, every_site=True)(limits, weights, inputs, tables)
-        if not self.compiled or batch == 0 or is_being_traced(inputs):
+        if not self.compiled or batch == 0:
             return program.cached_step(variant)(limits, weights, inputs, tables)
         variant = variant._replace(run=KernelRun if uses_kernels(limits.device) else InductorRun)
         # Inference mode changes what Dynamo sees of every tensor. Outside it, one compilation serves both.
@@ -165,12 +165,6 @@ class Executor:
             return self._cuda_graphs.run(
                 key, lambda x: step(limits, weights, x, None), inputs, [limits, *weights]
             )
-
-
-def is_being_traced(tensors: Sequence[Tensor]) -> bool:
-    """Whether an exporter is calling: it must record the rules as plain operators."""
-    is_exported = torch.compiler.is_exporting() and any(type(x) is not Tensor for x in tensors)
-    return is_exported or torch.jit.is_tracing()
 
 
 def _plain(x: Tensor) -> Tensor:

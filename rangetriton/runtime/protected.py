@@ -16,10 +16,10 @@ from rangetriton.errors import AlarmError, CaptureError, RangetritonError
 from rangetriton.faults import Flip
 from rangetriton.graph.copies import owned_copy, unwrap
 from rangetriton.rules import rule_named
-from rangetriton.runtime import examples, explanation, inspection
+from rangetriton.runtime import examples, explanation, inspection, tracing
 from rangetriton.runtime.alarms import AlarmCounts
 from rangetriton.runtime.calibration import Layout
-from rangetriton.runtime.executor import Call, Executor, is_being_traced
+from rangetriton.runtime.executor import Call, Executor
 from rangetriton.runtime.injection import checked_flips, flip_weight_, unknown_layer
 from rangetriton.runtime.no_training import Untrainable, refuse_training
 from rangetriton.runtime.regions import Lookup
@@ -179,6 +179,12 @@ class Protected(nn.Module):
             executor = self._executor = Executor(self._unprotected, self._bounds, self._compiled)
         return executor
 
+    def exportable(self, example: Call) -> tuple[Executor, bool]:
+        """For `export`: the executor, and whether non-finite samples' outputs are spoiled."""
+        executor = self._executor_for(example)
+        tracing.check_exportable(executor, self._on_alarm)
+        return executor, self._spoil
+
     def _executor_for(self, call: Call) -> Executor:
         if not self._bounds.regions:  # a text file's lines get their sites from the first call
             layout = Layout(
@@ -188,20 +194,16 @@ class Protected(nn.Module):
             self._vault.replace_last([*self._stored(), self.executor.limits])
         return self.executor
 
-    @torch.compiler.disable(reason="a protected module compiles itself")
+    @torch.compiler.disable(reason=tracing.DYNAMO_NOTICE)
     def _call(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], flips: Flip | Iterable[Flip]
     ) -> tuple[Any, Status]:
+        if tracing.is_being_traced():
+            return self._record(args, kwargs, flips)
         call = Call.of(self._unprotected, args, kwargs)
         executor = self._executor_for(call)
         outcome = executor.execute(call, self._rule, self._spoil, checked_flips(flips, call.batch))
         inputs = trees.flatten((args, kwargs))[0]
-        if is_being_traced(inputs):
-            if self._on_alarm != "continue":
-                raise RangetritonError(
-                    "An export cannot hold on_alarm. Export with 'continue' and act on the status."
-                )
-            return trees.unflatten(outcome.tensors, outcome.structure), outcome.status
         self._alarms.add(outcome.alarmed)
         if self._on_alarm != "continue" and (rows := outcome.status.flagged.nonzero().flatten().tolist()):
             outcome = self._recover(call, outcome, rows)
@@ -211,6 +213,14 @@ class Protected(nn.Module):
             if trainable is not None:
                 results = [Untrainable.apply(x, trainable) if _is_float(x) else x for x in results]
         return trees.unflatten(results, outcome.structure), outcome.status
+
+    def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any], flips: Any) -> tuple[Any, Status]:
+        executor = tracing.ready_executor(self._executor, self._on_alarm, flips)
+        call = Call.of(self._unprotected, args, kwargs)
+        return tracing.record(executor, call, self._unprotected, executor.limits, self._rule, self._spoil)
+
+    def __prepare_scriptable__(self) -> Self:
+        tracing.refuse_torchscript()
 
     def _recover(self, call: Call, outcome: Outcome, rows: list[int]) -> Outcome:
         if self._on_alarm == "raise":

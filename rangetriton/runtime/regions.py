@@ -102,6 +102,18 @@ class Region:
         self.latest = fit.analysis
         return fit
 
+    def known_fit(self, structure: trees.Structure, inputs: list[Input], batch: int) -> Fit | None:
+        """Like `fit` without autocast, but it never captures."""
+        batched = tuple(x.shape[:1] == (batch,) for x in inputs)
+        return self._among_captures(_kind(structure, None, inputs, batched, batch), inputs, batched)
+
+    def _among_captures(self, kind: Any, inputs: list[Input], batched: tuple[bool, ...]) -> Fit | None:
+        for capture in reversed(self._captures):
+            shapes = [x.shape for x in inputs]
+            if capture.kind == kind and (symbols := capture.analysis.captured.bind(shapes)) is not None:
+                return Fit(capture.analysis, symbols, batched)
+        return None
+
     def _find(
         self,
         structure: trees.Structure,
@@ -110,17 +122,10 @@ class Region:
         batched: tuple[bool, ...],
         batch: int,
     ) -> Fit:
-        kind = (
-            structure,
-            autocast,
-            batched,
-            min(batch, 2),
-            [(len(x.shape), x.dtype, x.device) for x in inputs],
-        )
+        kind = _kind(structure, autocast, inputs, batched, batch)
+        if fit := self._among_captures(kind, inputs, batched):
+            return fit
         alike = [capture for capture in self._captures if capture.kind == kind]
-        for capture in reversed(alike):
-            if (symbols := capture.analysis.captured.bind([x.shape for x in inputs])) is not None:
-                return Fit(capture.analysis, symbols, batched)
         larger = None
         if batch < 2 and any(batched):
             doubled = [
@@ -141,6 +146,12 @@ class Region:
         check_sites(self.sites, names)
         self._captures = [*self._captures, _Capture(kind, inputs, analysis)][-_MOST_CAPTURES:]
         return Fit(analysis, analysis.captured.bind([x.shape for x in inputs]) or {}, batched)
+
+
+def _kind(
+    structure: trees.Structure, autocast: Any, inputs: list[Input], batched: tuple[bool, ...], batch: int
+) -> tuple[Any, ...]:
+    return structure, autocast, batched, min(batch, 2), [(len(x.shape), x.dtype, x.device) for x in inputs]
 
 
 def _varying_axes(x: Input, batched: bool, earlier: list[Input]) -> frozenset[int]:

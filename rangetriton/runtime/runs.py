@@ -63,12 +63,13 @@ class ReferenceRun(Run):
     def guard(self, x: Tensor, entered: Tensor | None, slot: Slot, axes: Axes) -> Tensor:
         maps = to_maps(x, axes, self.batch)
         limits = site_limits(self.limits, slot, maps)
-        found = reference.detect(
-            maps, limits, None if entered is None else to_maps(entered, axes, self.batch)
-        )
+        found = self.detect(maps, limits, None if entered is None else to_maps(entered, axes, self.batch))
         self.found[slot.row] = found.expand(self.batch)
         rule = axes.rule_in_effect(self.rule)
         return x if rule == "monitor" else self.restrict(x, limits, found, rule, axes)
+
+    def detect(self, maps: Tensor, limits: Tensor, entered: Tensor | None) -> Tensor:
+        return reference.detect(maps, limits, entered)
 
     def restrict(self, x: Tensor, limits: Tensor, found: Tensor, rule: str, axes: Axes) -> Tensor:
         if portable.is_known_healthy(found):

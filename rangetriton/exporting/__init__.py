@@ -1,0 +1,5 @@
+"""Write a protected module to a file that runs without this library."""
+
+from rangetriton.exporting.writing import FORMATS, export
+
+__all__ = ["FORMATS", "export"]

@@ -1,0 +1,41 @@
+"""PyTorch's own two formats."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rangetriton import trees
+from rangetriton.exporting.standalone import Subject
+from rangetriton.exporting.verification import Runner
+from rangetriton.ops.compiler import _OPTIONS
+
+
+def write_archive(subject: Subject, path: Path, description: str) -> Runner:
+    program = subject.trace()
+    # Not the user's data. A loaded program's guards take their names from the example's structure.
+    program.example_inputs = subject.plain_arguments([torch.zeros_like(x) for x in subject.inputs])
+    with path.open("wb") as file:
+        torch.export.save(program, file, extra_files={"rangetriton": description})
+    with path.open("rb") as file:
+        return _runner(subject, torch.export.load(file).module())
+
+
+def write_package(subject: Subject, path: Path, description: str) -> Runner:
+    options = {**_OPTIONS, "aot_inductor.metadata": {"rangetriton": description}}
+    torch._inductor.aoti_compile_and_package(
+        subject.trace(), package_path=str(path), inductor_configs=options
+    )
+    device = subject.executor.limits.device
+    index = -1 if device.index is None else device.index
+    return _runner(subject, torch._inductor.aoti_load_package(str(path), device_index=index))
+
+
+def _runner(subject: Subject, module: Callable[..., Any]) -> Runner:
+    def run(inputs: Sequence[Tensor]) -> list[Tensor]:
+        args, kwargs = subject.plain_arguments(inputs)
+        return trees.flatten(module(*args, **kwargs))[0]
+
+    return run

@@ -1,0 +1,76 @@
+"""A protected module in the form that is exported: plain containers, and its bounds among its buffers."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rangetriton import trees
+from rangetriton.graph.copies import owned_copy
+from rangetriton.runtime import tracing
+from rangetriton.runtime.executor import Call, Executor
+from rangetriton.runtime.status import Status
+
+
+class Subject:
+    """What is exported: `executor`'s model and bounds under a rule, for calls like `example`."""
+
+    def __init__(
+        self, executor: Executor, rule: str, spoil: bool, example: Call, dynamic_batch: bool
+    ) -> None:
+        self.executor, self.rule, self.spoil, self.example = executor, rule, spoil, example
+        self.inputs, self.structure = trees.flatten((example.args, example.kwargs))
+        self.varying = [
+            dynamic_batch and not example.listed and x.shape[:1] == (example.batch,) for x in self.inputs
+        ]
+        self.healthy = executor.execute(example, rule, spoil)  # also captures the graph that `trace` needs
+
+    def call(self, inputs: Sequence[Tensor]) -> Call:
+        return Call.of(self.executor.model, *trees.unflatten(list(inputs), self.structure))
+
+    def plain_arguments(self, inputs: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return trees.unflatten(list(inputs), _plain(self.structure))
+
+    def trace(self, flat: bool = False) -> torch.export.ExportedProgram:
+        """With `flat`, the program takes the input tensors one by one and returns a list of tensors."""
+        # Tensors of their own: export takes one that is passed twice for a single input.
+        inputs = [x.detach().clone(memory_format=torch.contiguous_format) for x in self.inputs]
+        shapes = torch.export.ShapesCollection()
+        for x in itertools.compress(inputs, self.varying):
+            shapes[x] = {0: torch.export.Dim.DYNAMIC(min=1)}
+        args, kwargs = (tuple(inputs), {}) if flat else self.plain_arguments(inputs)
+        return torch.export.export(_Standalone(self, flat), args, kwargs, dynamic_shapes=shapes, strict=False)
+
+
+class _Standalone(nn.Module):
+    """Holds the weights under the model's own keys."""
+
+    def __init__(self, subject: Subject, flat: bool) -> None:
+        super().__init__()
+        self.subject, self.flat, self.training = subject, flat, False
+        model = owned_copy(subject.executor.model).requires_grad_(False)
+        for tensor in itertools.chain(model.parameters(), model.buffers()):
+            tensor.data = tensor.data.contiguous()  # a package need not keep strides
+        for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+            vars(self)[table] = vars(model)[table]
+        self.register_buffer("rangetriton_limits", subject.executor.limits.clone())
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        subject, limits = self.subject, self.rangetriton_limits
+        call = subject.call(trees.flatten((args, kwargs))[0])
+        result, status = tracing.record(subject.executor, call, self, limits, subject.rule, subject.spoil)  # type: ignore[arg-type]
+        tensors, structure = trees.flatten(result)
+        if self.flat:
+            return [*tensors, *status]
+        return trees.unflatten(tensors, _plain(structure)), dict(zip(Status._fields, status, strict=True))
+
+
+def _plain(structure: trees.Structure) -> trees.Structure:
+    """With tuples, lists and dicts for every other container, whose class the reader of a file may lack."""
+    kind, keys, children = structure
+    if children is None:
+        return structure
+    plain = dict if keys is not None else list if issubclass(kind, list) else tuple
+    return trees.Structure(plain, keys, tuple(map(_plain, children)))

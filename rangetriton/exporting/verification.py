@@ -1,0 +1,126 @@
+"""Compare a written file with the protected module in plain PyTorch."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from rangetriton.errors import RangetritonError
+from rangetriton.exporting.standalone import Subject
+from rangetriton.ops.limits import limits_table
+from rangetriton.runtime.executor import Executor
+from rangetriton.runtime.status import Status
+
+# Runs a loaded file: from the input tensors to the output tensors, followed by the status.
+Runner = Callable[[Sequence[Tensor]], list[Tensor]]
+
+# How far two correct implementations may be apart, relative to a tensor's largest magnitude.
+_ROUNDING = {torch.bfloat16: 2**-5, torch.float16: 2**-8}
+_FLOAT32_ROUNDING, _TF32_ROUNDING = 2**-13, 2**-8
+_MOST_SAMPLES = 3
+
+
+def with_scaled_bounds(executor: Executor, factor: float) -> Executor:
+    """`executor` in plain PyTorch, on the same weights."""
+    oracle = copy.copy(executor)
+    oracle.compiled = False
+    oracle.limits = executor.limits if factor == 1 else limits_table(executor.limits[0] * factor)
+    return oracle
+
+
+def verify(subject: Subject, run: Runner) -> bool:
+    """Raise if the file differs from the oracle. True if some finite sample was out of bounds."""
+    rounding = _rounding(subject)
+    # Rounding can take a value across a bound, and a rule then changes it a lot. Oracles with slightly
+    # narrower and wider bounds show how much of a difference that can explain.
+    oracles = [with_scaled_bounds(subject.executor, factor) for factor in (1, 1 - rounding, 1 + rounding)]
+    restricted = False
+    for probe, inputs in _probes(subject):
+        outcomes = (oracle.execute(subject.call(inputs), subject.rule, subject.spoil) for oracle in oracles)
+        expected = [[x.cpu() for x in (*outcome.tensors, *outcome.status)] for outcome in outcomes]
+        actual = [x.cpu() for x in run([x.clone() for x in inputs])]
+        if difference := _difference(actual, expected, rounding):
+            hint = " Pass dynamic_batch=False." if probe == "a batch of one" and any(subject.varying) else ""
+            raise RangetritonError(
+                f"Nothing was written: on {probe}, the export differs from the protected module ({difference})."
+                + (hint or " Try another format or dtype.")
+            )
+        status = Status(*expected[0][-3:])
+        restricted |= bool((status.out_of_bounds & ~status.non_finite).any())
+    return restricted
+
+
+def _rounding(subject: Subject) -> float:
+    executor = subject.executor
+    float32 = _TF32_ROUNDING if executor.limits.is_cuda else _FLOAT32_ROUNDING
+    return max(_ROUNDING.get(x.dtype, float32) for x in (*subject.inputs, *executor.model.parameters()))
+
+
+def _probes(subject: Subject) -> Iterator[tuple[str, list[Tensor]]]:
+    """Inputs by their description. The damaged ones leave the other samples healthy."""
+
+    def resized(batch: int) -> list[Tensor]:
+        rows = [row % subject.example.batch for row in range(batch)]
+        pairs = zip(subject.inputs, subject.varying, strict=True)
+        return [x[rows].contiguous() if varies else x.contiguous() for x, varies in pairs]
+
+    yield "the example", resized(subject.example.batch)
+    if any(subject.varying):
+        yield "a batch of one", resized(1)
+    inputs = resized(_MOST_SAMPLES)
+    floats = [position for position, x in enumerate(inputs) if x.is_floating_point() and x.numel() and x.ndim]
+    if not floats:
+        yield "another batch", inputs
+        return
+    position = max(floats, key=lambda position: inputs[position].numel())
+
+    def damaged(sample: Tensor) -> list[Tensor]:
+        x = inputs[position].clone()
+        x[-1] = sample
+        return [*inputs[:position], x, *inputs[position + 1 :]]
+
+    sample = inputs[position][-1]
+    for factor in (8, -256):
+        yield f"an input {factor} times the example", damaged(sample * factor)
+    # Inside the tensor, since a stride may skip its edges.
+    middle = tuple(size // 2 for size in sample.shape)
+    for poison in (torch.nan, torch.inf, -torch.inf):
+        poisoned = sample.clone()
+        poisoned[middle] = poison
+        yield f"an input that holds {poison}", damaged(poisoned)
+
+
+def _difference(actual: list[Tensor], expected: list[list[Tensor]], rounding: float) -> str | None:
+    """`expected` holds the oracle's result, then those under slightly other bounds."""
+    if [(x.shape, x.dtype) for x in actual] != [(x.shape, x.dtype) for x in expected[0]]:
+        return "in the shapes or dtypes of its results"
+    results = [(x, others) for x, *others in zip(actual, *expected, strict=True)]
+    for name, (x, others) in zip(Status._fields, results[-3:], strict=True):
+        if not _is_among(x, others, between=name == "first_site"):
+            return f"{name} is {x.tolist()[:8]}, not {others[0].tolist()[:8]}"
+    for index, (x, (exact, *others)) in enumerate(results[:-3]):
+        if not _is_among(x.isfinite(), [y.isfinite() for y in (exact, *others)]):
+            return f"output {index} is NaN or Inf in other places"
+        error = _distance(x, exact)
+        if error > 4 * (rounding + max(_distance(other, exact) for other in others)):
+            return f"output {index} is off by {error:.1e} of its size"
+    return None
+
+
+def _is_among(x: Tensor, candidates: Sequence[Tensor], between: bool = False) -> bool:
+    if between:  # site numbers, where -1 comes after all others
+        x, *candidates = (y.masked_fill(y < 0, torch.iinfo(y.dtype).max) for y in (x, *candidates))
+    stacked = torch.stack(list(candidates))
+    return bool(((stacked.amin(0) <= x) & (x <= stacked.amax(0))).all())
+
+
+def _distance(x: Tensor, exact: Tensor) -> float:
+    """The largest error relative to the largest magnitude; for integers, the share that differs."""
+    if x.numel() == 0:
+        return 0
+    if not x.is_floating_point():
+        return float((x != exact).double().mean())
+    finite = x.isfinite() & exact.isfinite()
+    x, exact = (y.double().where(finite, 0) for y in (x, exact))
+    return float((x - exact).abs().max() / exact.abs().max().clamp(min=torch.finfo(torch.float32).tiny))
