@@ -34,14 +34,13 @@ class SafetyCase:
 
     @property
     def headline(self) -> str:
-        top, *parts = self.goals
-        names = [goal.name for goal in parts if goal.verdict is self.verdict]
-        names += [c.subject.lower() for c in top.checks[len(parts) :] if c.verdict is self.verdict]
         if self.verdict is Verdict.SUPPORTED:
             return "The evidence supports every goal, under the stated assumptions."
+        causes = [check.subject for check in self.goals[0].checks if check.verdict is self.verdict]
+        named = listed([cause[0].lower() + cause[1:] for cause in causes])
         if self.verdict is Verdict.NOT_SUPPORTED:
-            return f"The evidence is against the case: see {listed(names)}."
-        return f"The evidence is against no goal, but leaves {listed(names)} open."
+            return f"A requirement is missed, in {named}."
+        return f"Nothing is refuted, but the evidence does not settle {named}."
 
 
 def safety_case(evaluation: Evaluation, rule: str | None = None) -> SafetyCase:

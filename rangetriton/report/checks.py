@@ -33,6 +33,7 @@ class Check:
     found: str
     verdict: Verdict | None
     advice: str = ""
+    reference: str = ""  # the figure that `required` refers to
 
 
 def worst(verdicts: Iterable[Verdict | None]) -> Verdict:

@@ -135,6 +135,7 @@ def _calibration(bounds: Bounds, overlap: int | None) -> Calibration:
         margin=bounds.margin,
         samples=bounds.samples or None,
         false_alarm_rate=bounds.false_alarm_rate,
+        uncaptured=bounds.uncaptured,
         overlap=overlap,
     )
 

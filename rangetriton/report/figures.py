@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+from matplotlib.ticker import FuncFormatter
 
 from rangetriton.campaigns import Estimate
 from rangetriton.errors import RangetritonError
@@ -121,7 +121,7 @@ def feature_maps(evaluation: Evaluation) -> Plot:
     if darkest == brightest:
         darkest, brightest = float(low.min()), float(high.max())
     is_oblong = max(healthy.shape) > 2 * min(healthy.shape)
-    with panels(len(views), 4, 2.35) as (figure, axes):
+    with panels(len(views), 4, 2.6) as (figure, axes):
         for panel, (title, view) in zip(axes, views, strict=True):
             values = view.map.values
             outside = ~((values >= low) & (values <= high))
@@ -142,7 +142,8 @@ def _by_rule(evaluation: Evaluation, rule: str | None, outcome: str, limit: floa
     colours = [{"monitor": UNPROTECTED, chosen: CHOSEN}.get(rule, OTHER) for rule in rules]
     rates = [[getattr(campaign.rules[rule], outcome) for rule in rules] for campaign in campaigns]
     smallest = min(limit or 1, *(rate.rate or rate.high for row in rates for rate in row))
-    left = 10 ** math.floor(math.log10(smallest / 2))
+    decades = [10.0**-power for power in range(1 - math.floor(math.log10(smallest / 2)))]
+    left = decades[-1]
     with panels(len(campaigns), 4, 0.9 + 0.23 * len(rules), sharex=True, sharey=True) as (figure, axes):
         for panel, campaign, row in zip(axes, campaigns, rates, strict=True):
             panel.set(xscale="log", xlim=(left, 1), ylim=(len(rules) - 0.4, -0.6))
@@ -151,12 +152,12 @@ def _by_rule(evaluation: Evaluation, rule: str | None, outcome: str, limit: floa
                 _draw_rate(panel, height, rate, colour, left)
             if limit:
                 panel.axvline(limit, color="black", lw=0.8, ls=(0, (4, 3)))
-            panel.xaxis.set_major_locator(LogLocator(100 if left < 1e-3 else 10))
-            panel.xaxis.set_minor_locator(NullLocator())
+            panel.set_xticks(decades[:: -(-len(decades) // 4)][::-1])
+            panel.set_xticks(decades, [""] * len(decades), minor=True)
             panel.xaxis.set_major_formatter(PERCENT)
             panel.set_yticks(range(len(rules)), [rule_title(rule) for rule in rules])
             panel.tick_params(axis="y", length=0)
-            panel.grid(True, axis="x")
+            panel.grid(True, "both", axis="x")
     return figure
 
 

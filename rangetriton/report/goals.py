@@ -16,6 +16,7 @@ class Goal:
     """`method` says in a sentence how the goal is judged."""
 
     name: str
+    topic: str
     claim: str
     method: str
     checks: tuple[Check, ...]
@@ -41,6 +42,7 @@ def detection(evaluation: Evaluation, required: Requirements) -> Goal:
         quiet = replace(quiet, verdict=Verdict.UNDECIDED, advice=advice)
     return Goal(
         "G2",
+        "detection",
         "The system detects critical soft errors",
         "Silent corruptions come with an out-of-bounds alarm, and healthy samples rarely do.",
         (*checks, quiet),
@@ -57,6 +59,7 @@ def mitigation(evaluation: Evaluation, required: Requirements, rule: str | None)
 
     return Goal(
         "G3",
+        "mitigation",
         "The system mitigates soft errors",
         "Under the rule, silent corruptions are rare, and rarer than without protection.",
         tuple(checks(rule)) if rule else (_missing("SDC", "Add a rule that repairs, such as clipper."),),
@@ -77,15 +80,17 @@ def harmlessness(evaluation: Evaluation, required: Requirements, rule: str | Non
             is_open = verdict is Verdict.UNDECIDED
             yield Check(
                 f"Critical share, {campaign.label}",
-                f"≤ unprotected {before.critical_share} + {100 * required.max_share_increase:g} points",
+                f"≤ unprotected + {100 * required.max_share_increase:g} points",
                 str(after.critical_share),
                 None if is_open else verdict,
                 "Too few SDCs to compare." if is_open else "",
+                reference=str(before.critical_share),
             )
 
     advice = "Run monitor and another rule." if evaluation.clusters else "Give clusters of classes."
     return Goal(
         "G4",
+        "severity",
         "The system does not increase the error severity",
         "Critical SDCs are rarer than without protection, and their share of all SDCs is not shown to rise.",
         tuple(checks(rule) if rule else ()) or (_missing("Critical SDC", advice),),
@@ -95,7 +100,10 @@ def harmlessness(evaluation: Evaluation, required: Requirements, rule: str | Non
 def safety(
     evaluation: Evaluation, required: Requirements, parts: tuple[Goal, ...], risk: Risk | None
 ) -> Goal:
-    checks = [Check(f"{goal.name}: {goal.claim}", "supported", "", goal.verdict) for goal in parts]
+    checks = [
+        Check(f"{goal.topic.capitalize()} ({goal.name})", "supported", goal.verdict, goal.verdict)
+        for goal in parts
+    ]
     if required.max_risk is not None and risk:
         limit = required.max_risk
         checks.append(Check("Risk per inference", f"≤ {limit:.1e}", str(risk), at_most(risk, limit)))
@@ -112,6 +120,7 @@ def safety(
         )
     return Goal(
         "G1",
+        "safety",
         "The system is sufficiently safe in the presence of soft errors",
         "G2, G3 and G4 hold, and the risk is within its limit if one is given.",
         tuple(checks),
@@ -129,14 +138,14 @@ def _against(
     verdict, advice = judge(found, limit), ""
     if verdict is Verdict.UNDECIDED:
         needed = runs_to_decide(found, limit, runs)
-        advice = f"About {needed:,} {unit} would decide it." if needed else f"Needs more {unit}."
+        advice = f"Needs about {needed:,} {unit}." if needed else f"Needs more {unit}."
     return Check(subject, f"{'≤' if judge is at_most else '≥'} {percent(limit)}", str(found), verdict, advice)
 
 
 def _below_unprotected(subject: str, found: Estimate, unprotected: Estimate) -> Check:
     verdict = no_higher(found, unprotected)
     advice = "The intervals overlap." if verdict is Verdict.UNDECIDED else ""
-    return Check(subject, f"below unprotected {unprotected}", str(found), verdict, advice)
+    return Check(subject, "below unprotected", str(found), verdict, advice, reference=str(unprotected))
 
 
 def _missing(subject: str, advice: str) -> Check:

@@ -134,6 +134,7 @@ class Calibration(Record):
     margin: float | None = None
     samples: int | None = None
     false_alarm_rate: float | None = None  # estimated by leave-one-out
+    uncaptured: dict[str, str] = {}  # modules whose own code has no sites, and why
     overlap: int | None = None  # test samples that were also calibration samples
 
 

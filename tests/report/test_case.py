@@ -31,7 +31,7 @@ def test_strong_evidence_supports_every_goal():
 def test_perfect_point_estimates_from_few_trials_decide_nothing():
     few = with_counts({"monitor": 6, "clipper": 0}, trials=100, critical={"monitor": 3, "clipper": 0})
     assert set(verdicts(few).values()) == {UNDECIDED}
-    assert "leaves G2, G3 and G4 open" in safety_case(few).headline
+    assert "settle detection (G2), mitigation (G3) and severity (G4)." in safety_case(few).headline
 
 
 @given(st.integers(0, 60), st.integers(200, 3000), st.sampled_from([0.001, 0.01, 0.05]))

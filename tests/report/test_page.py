@@ -96,6 +96,12 @@ def test_overlap_is_reported_beside_the_verdict():
     assert "3 of the 24 test samples were also used for calibration" in opening
 
 
+def test_unprotected_code_is_reported_beside_the_verdict(run):
+    calibration = run.evaluation.calibration.model_copy(update={"uncaptured": {"rpn": "it branches on data"}})
+    opening = render_report(convincing(calibration=calibration)).partition("<nav>")[0]
+    assert "Partly protected" in opening and "<code>rpn</code>" in opening
+
+
 def test_a_report_of_little_evidence_says_what_is_missing(run):
     (campaign,) = with_counts({"monitor": 0}, trials=10).campaigns
     unlocated = campaign.rules["monitor"].model_copy(update={"sdc_by_layer": {}, "sdc_by_bit": {}})
