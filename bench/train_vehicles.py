@@ -32,7 +32,7 @@ def read_split(folder: Path) -> tuple[torch.Tensor, torch.Tensor, list[str]]:
 
 @torch.no_grad()
 def early_activations(model: nn.Module, images: torch.Tensor) -> torch.Tensor:
-    """The last stage's input for each image and for its mirror image: [2, images, channels, height, width]."""
+    """The last stage's input for each image and its mirror image: [2, images, channels, height, width]."""
     stem = (model.conv1, model.bn1, model.act1, model.maxpool)
     early = nn.Sequential(*stem, model.layer1, model.layer2, model.layer3)
     # The stored statistics are those of normalised photos, and these inputs are neither.
