@@ -1,0 +1,3 @@
+from rangetriton.cli import main
+
+main()

@@ -1,0 +1,211 @@
+"""What each command does, once its options are read."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import rangetriton as rt
+from rangetriton.campaigns import Experiment, Faults, formats, stopping
+from rangetriton.campaigns.settings import Settings
+from rangetriton.cli import evaluation, outputs, parsing, tables
+from rangetriton.cli.inputs import Inputs, calibrate_folder
+from rangetriton.cli.options import DataOptions, FaultOptions, ModelOptions, SafetyOptions, SiteOptions
+from rangetriton.cli.terminal import Terminal, is_leader
+from rangetriton.errors import RangetritonError
+from rangetriton.report import Clusters, Evaluation, gather, with_clusters, write_report
+from rangetriton.rules import rule_named
+
+_DEMONSTRATION_TRIALS = 200
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The campaigns that the fault options ask for."""
+
+    faults: list[tuple[Faults, ...]]
+    rules: tuple[str, ...]
+    seed: int
+
+    @classmethod
+    def of(cls, options: FaultOptions, **goal: Any) -> "Plan":
+        plan = cls(parsing.fault_models(options), parsing.rules(options.rules), options.seed)
+        stopping.looks_of(
+            Settings.checked(plan.faults[0], plan.rules, options.trials, plan.seed, "eager", **goal)
+        )
+        return plan
+
+    def check(self, inputs: Inputs) -> None:
+        """Refuse bits and layers that the model lacks now, not after calibration."""
+        first = self.faults[0][0]
+        first.bits_of(inputs.model.dtype)
+        if first.layers is not None:
+            module, image = inputs.model.module, inputs.example(1)
+            with Experiment(module, image, rt.calibrate(module, image), distributed=False) as rehearsal:
+                rehearsal.run(self.faults, "monitor", 1, engine="eager")
+
+
+def evaluate(
+    model: ModelOptions,
+    data: DataOptions,
+    sites: SiteOptions,
+    faults: FaultOptions,
+    safety: SafetyOptions,
+    out: Path,
+    compared_trials: int | None,
+    time_compiled: bool,
+) -> None:
+    terminal, plan = Terminal(), Plan.of(faults)
+    requirements = parsing.requirements(safety, evaluation.labels_of(plan.faults))
+    if is_leader():
+        outputs.check_folder(out)
+    inputs = Inputs.load(model, data, sites, terminal)
+    clusters = _clusters(safety, inputs.class_names)
+    plan.check(inputs)
+    is_demonstration = data.data is None and inputs.model.device.type == "cpu"
+    bounds = inputs.bounds()
+    evaluation.evaluate(
+        inputs.model.module,
+        inputs.test_batches(),
+        bounds,
+        faults=plan.faults,
+        rules=plan.rules,
+        trials=faults.trials or (_DEMONSTRATION_TRIALS if is_demonstration else None),
+        seed=plan.seed,
+        compared_trials=compared_trials,
+        out=out,
+        class_names=inputs.class_names,
+        clusters=clusters,
+        requirements=requirements,
+        setup=inputs.setup(),
+        overlap=inputs.overlap,
+        batch_size=model.batch_size,
+        time_compiled=time_compiled or None,
+    )
+
+
+def calibrate(model: ModelOptions, sites: SiteOptions, data: Path, max_images: int | None, out: Path) -> None:
+    terminal = Terminal()
+    outputs.check_file(out)
+    bounds = calibrate_folder(model, data, max_images, sites, terminal)
+    if is_leader():
+        outputs.make_way(out, terminal)
+        bounds.save(out)
+        terminal.say(f"Wrote {out}")
+
+
+def campaign(
+    model: ModelOptions,
+    data: DataOptions,
+    sites: SiteOptions,
+    faults: FaultOptions,
+    out: Path,
+    engine: str,
+    **goal: Any,
+) -> None:
+    """`goal` holds the campaign's `precision`, `upper_limit` and `on_alarm`."""
+    terminal, plan = Terminal(), Plan.of(faults, **goal)
+    with ExitStack() as stack:
+        if is_leader():
+            outputs.check_folder(out)
+        inputs = Inputs.load(model, data, sites, terminal)
+        plan.check(inputs)
+        trials = faults.trials
+        if trials is None and goal["precision"] is None and goal["upper_limit"] is None:
+            trials = evaluation.default_trials(inputs.model.module)
+        experiment = stack.enter_context(_experiment(inputs, model))
+        if is_leader():
+            stack.enter_context(outputs.claimed(out, None, terminal))
+        with terminal.progress("Injecting faults") as advance:
+            store = out / outputs.TRIALS
+            results = experiment.run(
+                plan.faults, plan.rules, trials, plan.seed, engine, **goal, out=store, progress=advance
+            )
+        if not is_leader():
+            return
+        evidence = gather(
+            experiment,
+            results,
+            inputs.setup(),
+            folder=out,
+            class_names=inputs.class_names,
+            overlap=inputs.overlap,
+        )
+        outputs.keep_summaries(out, terminal)
+        experiment.bounds.save(out / outputs.BOUNDS)
+        evidence.save(out / outputs.RESULTS)
+    tables.show_rates(evidence, terminal)
+    terminal.say(f"\nWrote {out / outputs.RESULTS}, and every trial under {store}")
+
+
+def compare(
+    model: ModelOptions, data: DataOptions, sites: SiteOptions, faults: FaultOptions, out: Path | None
+) -> None:
+    terminal, plan = Terminal(), Plan.of(faults)
+    if out is not None and is_leader():
+        outputs.check_file(out)
+    inputs = Inputs.load(model, data, sites, terminal)
+    plan.check(inputs)
+    trials = faults.trials or evaluation.default_trials(inputs.model.module)
+    with _experiment(inputs, model) as experiment:
+        with terminal.progress("Compiled engine") as advance:
+            results = experiment.run(plan.faults, plan.rules, trials, plan.seed, progress=advance)
+        with terminal.progress("Eager engine") as advance:
+            comparisons = experiment.compare(results, progress=advance)
+    if not is_leader():
+        return
+    for comparison in comparisons:
+        tables.show_comparison(comparison, terminal)
+    if out is not None:
+        outputs.make_way(out, terminal)
+        formats.write_document(out, "comparisons", {"comparisons": [c.to_dict() for c in comparisons]})
+        terminal.say(f"\nWrote {out}")
+    if unexplained := sum(len(comparison.unexplained) for comparison in comparisons):
+        raise RangetritonError(
+            f"{unexplained:,} differences between the engines have no known cause. "
+            "Do not rely on the compiled model until they are understood."
+        )
+
+
+def report(results: Path, safety: SafetyOptions, rule: str | None, out: Path | None) -> None:
+    terminal = Terminal()
+    path = results if results.is_file() or results.suffix == ".json" else results / outputs.RESULTS
+    evidence = Evaluation.load(path)
+    out = out or path.with_name(outputs.REPORT)
+    outputs.check_file(out)
+    labels = [campaign.label for campaign in evidence.campaigns]
+    if requirements := parsing.requirements(safety, labels, evidence.requirements):
+        evidence = evidence.requiring(requirements)
+    if clusters := _clusters(safety, tuple(evidence.class_names)):
+        evidence = with_clusters(evidence, clusters, path.parent)
+    tables.show_evaluation(evidence, terminal, rule)
+    outputs.make_way(out, terminal)
+    write_report(evidence, out, rule)
+    terminal.say(f"\nWrote {out}")
+
+
+def export(
+    model: ModelOptions, data: Path, bounds: Path, rule: str, out: Path, file_format: str | None
+) -> None:
+    terminal, rule = Terminal(), rule_named(rule)
+    outputs.check_file(out)
+    inputs = Inputs.load(
+        model, DataOptions(data=data, no_labels=True, bounds=bounds), SiteOptions(), terminal
+    )
+    protected = rt.protect(inputs.model.module, inputs.bounds(), rule)
+    outputs.make_way(out, terminal)
+    with terminal.progress("Exporting and checking the file"):
+        rt.export(protected, out, inputs.example(4), format=file_format)
+    terminal.say(f"Wrote {out}, protected by {rule}")
+
+
+def _experiment(inputs: Inputs, options: ModelOptions) -> Experiment:
+    bounds = inputs.bounds()
+    with inputs.terminal.progress("Preparing the model and the samples"):
+        return Experiment(inputs.model.module, inputs.test_batches(), bounds, batch_size=options.batch_size)
+
+
+def _clusters(options: SafetyOptions, class_names: tuple[str, ...]) -> Clusters | None:
+    if options.clusters is not None and not class_names:
+        raise RangetritonError("--clusters needs a classifier, and this model gives no class scores.")
+    return None if options.clusters is None else Clusters.load(options.clusters, class_names)

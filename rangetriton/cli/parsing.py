@@ -1,0 +1,111 @@
+"""From the text of options to the library's types."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from rangetriton.campaigns import Faults
+from rangetriton.campaigns.fault_model import parts_of
+from rangetriton.cli.options import FaultOptions, ModelOptions, SafetyOptions
+from rangetriton.errors import RangetritonError
+from rangetriton.report.requirements import Requirements
+from rangetriton.rules import RULES, rule_named
+
+
+def items(text: str | None) -> list[str]:
+    return [item.strip() for item in (text or "").split(",") if item.strip()]
+
+
+def numbers(text: str, option: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, text.split(",")))
+    except ValueError:
+        raise RangetritonError(f"{option} takes numbers with commas between them, not {text!r}.") from None
+
+
+def rules(text: str) -> tuple[str, ...]:
+    if text.strip().lower() == "all":
+        return RULES
+    return tuple(dict.fromkeys(map(rule_named, items(text) or [text])))
+
+
+def fault_models(options: FaultOptions) -> list[tuple[Faults, ...]]:
+    """The faults of each campaign."""
+    layers = items(options.layers)
+    shared = {"bits": _bits(options.bits), "layers": layers[0] if len(layers) == 1 else layers or None}
+    return list(
+        dict.fromkeys(
+            parts_of([_faults(part, shared) for part in campaign.split("+")])
+            for campaign in items(options.faults) or [options.faults]
+        )
+    )
+
+
+def _faults(text: str, shared: dict[str, Any]) -> Faults:
+    target, _, amount = (part.strip() for part in text.lower().partition(":"))
+    if not amount or amount.isdecimal():
+        return Faults(target, int(amount or 1), **shared)
+    try:
+        rate = float(amount)
+    except ValueError:
+        raise RangetritonError(f"Cannot read the faults {text!r}. Write weight:10 or neuron:1e-7.") from None
+    return Faults(target, rate=rate, **shared)
+
+
+def _bits(text: str) -> str | list[int]:
+    bits: list[int] = []
+    for item in items(text):
+        span = re.fullmatch(r"(\d\d?)(?:-(\d\d?))?", item)
+        if span is None:
+            return text.strip().lower()
+        first, last = sorted(int(end) for end in span.groups(span[1]))
+        bits += range(first, last + 1)
+    return bits
+
+
+def preprocessing(options: ModelOptions) -> dict[str, Any]:
+    """The fields of the model's preprocessing that the user replaced."""
+    given: dict[str, Any] = {} if options.crop is None else {"crop": options.crop}
+    if options.image_size is not None:
+        sides = re.fullmatch(r"(\d+)(?:[x×,](\d+))?", options.image_size.lower().replace(" ", ""))
+        if sides is None:
+            raise RangetritonError(f"--image-size takes 224 or 240x320, not {options.image_size!r}.")
+        given["size"] = tuple(map(int, sides.groups(sides[1])))
+    for name, text in (("mean", options.mean), ("std", options.std)):
+        if text is not None:
+            given[name] = numbers(text, f"--{name}")
+    return given
+
+
+def device(text: str | None, local_rank: int) -> torch.device:
+    """Without a number, each of torchrun's workers gets a GPU of its own."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    name = (text or ("cuda" if gpus else "cpu")).strip().lower()
+    valid = ["cpu", *(f"cuda:{index}" for index in range(gpus))]
+    if name == "cuda" and gpus:
+        name = f"cuda:{local_rank % gpus}"
+    if name not in valid:
+        raise RangetritonError(f"This machine has no device {text!r}. Choose one of: {', '.join(valid)}.")
+    return torch.device(name)
+
+
+def requirements(
+    options: SafetyOptions, campaigns: Sequence[str], earlier: Requirements | None = None
+) -> Requirements | None:
+    """The `earlier` thresholds with those given replaced, or None if there are neither."""
+    given: dict[str, Any] = {
+        name: value for name, value in vars(options).items() if value is not None and name != "clusters"
+    }
+    if options.failure_probability is not None:
+        chances = numbers(options.failure_probability, "--failure-probability")
+        if len(chances) not in (1, len(campaigns)):
+            raise RangetritonError(
+                f"--failure-probability takes one number, or one for each of: {', '.join(campaigns)}."
+            )
+        given["failure_probability"] = (
+            chances[0] if len(chances) == 1 else dict(zip(campaigns, chances, strict=True))
+        )
+    return replace(earlier or Requirements(), **given) if given else earlier

@@ -1,0 +1,62 @@
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from rangetriton.cli import main
+
+OWN_CODE = """
+import torch
+from torch import nn
+
+def build(seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(4 * 6 * 6, 2))
+
+def retrained():
+    return build(seed=1)
+"""
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    """A working folder with a tiny model's code, and images of noise in two class folders."""
+    (tmp_path / "tiny_net.py").write_text(OWN_CODE)
+    noise = np.random.default_rng(0)
+    for folder in ("test/[bold]cat", "test/dog", "healthy"):
+        (tmp_path / folder).mkdir(parents=True)
+        for number in range(12):
+            pixels = noise.integers(0, 256, (8, 8, 3), dtype=np.uint8)
+            Image.fromarray(pixels).save(tmp_path / folder / f"{number}.png")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("COLUMNS", "80")
+    return tmp_path
+
+
+@pytest.fixture
+def run(workspace, monkeypatch, capsys):
+    """Runs a command line in this process, on the tiny model unless it names another."""
+
+    def run(line):
+        command, *options = line.split()
+        model = (
+            [] if command == "report" else ["--model", "tiny_net:build", "--image-size", "8", "--crop", "1"]
+        )
+        monkeypatch.setattr(sys, "argv", ["rangetriton", command, *model, *options])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=stop.value.code, out=out, err=err)
+
+    return run
+
+
+@pytest.fixture
+def uncompiled():
+    """Skips Inductor, for tests that are about something else."""
+    with torch.compiler.set_stance("force_eager"):
+        yield

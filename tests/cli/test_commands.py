@@ -1,0 +1,176 @@
+import json
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+import torch
+
+import rangetriton as rt
+from rangetriton.campaigns import Answer, CampaignResult, Difference, Experiment
+from rangetriton.cli.terminal import Terminal
+from rangetriton.loading import load_images, load_model
+
+DATA = "--data test --calibration healthy"
+SMALL = f"{DATA} --faults weight:3 --rules monitor,Clipper --trials 60"
+CAMPAIGN = f"campaign {SMALL} --engine eager"
+
+
+def stored(folder):
+    return CampaignResult.load(f"{folder}/trials/3-weight-faults")
+
+
+def tiny_model():
+    return load_model("tiny_net:build", size=(8, 8), crop=1.0)
+
+
+def test_evaluate_prints_and_stores_what_the_library_measures(run, workspace):
+    (workspace / "clusters.txt").write_text("first: [bold]cat\nsecond: dog\n")
+    done = run(f"evaluate {DATA} --trials 60 --clusters clusters.txt --failure-probability 1e-6 --out out")
+    assert done.code == 0, done.err
+    results = json.loads((workspace / "out/results.json").read_text())
+    assert (results["format"], results["version"]) == ("rangetriton-evaluation", 1)
+    assert results["class_names"] == ["[bold]cat", "dog"]
+    assert results["calibration"]["overlap"] == 0
+    by_label = {campaign["label"]: campaign["rules"] for campaign in results["campaigns"]}
+    assert list(by_label) == ["1 weight fault", "10 weight faults", "1 neuron fault", "10 neuron faults"]
+
+    model = tiny_model()
+    bounds = rt.calibrate(model.module, load_images("healthy").batches(model))
+    batches = load_images("test", model.classes).batches(model)
+    direct = rt.campaign(model.module, batches, bounds, rt.Faults("weight", 10), rt.RULES, 60, engine="eager")
+    assert direct["monitor"].sdc.count > 0
+    for rule in rt.RULES:
+        assert by_label["10 weight faults"][rule]["sdc"] == direct[rule].sdc.to_dict()
+        assert str(direct[rule].sdc) in done.out
+    assert "0 of 144 outcomes differ" in done.out
+    assert "Risk of a critical SDC" in done.out
+    assert "<html" in (workspace / "out/report.html").read_text(encoding="utf-8")
+
+
+def test_the_separate_steps_make_a_report(run, workspace):
+    assert run("calibrate --data healthy --margin 1.5").code == 0
+    assert (rt.Bounds.load("bounds.json").margin, rt.Bounds.load("bounds.json").samples) == (1.5, 12)
+    done = run(
+        "campaign --data healthy --bounds bounds.json --faults neuron:1 --engine eager --upper-limit 0.5"
+    )
+    assert "the fault-free answers are the truth" in done.out
+    assert CampaignResult.load("rangetriton-results/trials/1-neuron-fault").manifest.goal_met
+    done = run("report --rule ranger --min-recall 0.5")
+    assert "Safety case for ranger" in done.out
+    assert (workspace / "rangetriton-results/report.html").exists()
+
+
+def test_export_writes_a_protected_model(run, workspace):
+    run("calibrate --data healthy")
+    assert run("export --data healthy --bounds bounds.json --out safe.pt2").code == 0
+    images = torch.randn(2, 3, 8, 8) * torch.tensor([0.1, 1e6]).view(2, 1, 1, 1)
+    expected = rt.protect(tiny_model().module, rt.Bounds.load("bounds.json"))(images)
+    torch.testing.assert_close(torch.export.load("safe.pt2").module()(images)[0], expected)
+
+
+def test_data_is_split_without_calibration_and_overlap_is_reported(run):
+    brief = "--faults weight:1 --rules monitor --trials 5 --engine eager"
+    assert "into 12 to calibrate and 12 to test" in run(f"campaign --data test {brief} --out a").err
+    done = run(f"campaign --data test --calibration test/dog {brief} --out b")
+    assert "12 of the test images are also calibration images" in done.err
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_compare_fails_only_on_an_unexplained_difference(run, workspace, monkeypatch):
+    done = run(f"compare {SMALL} --out same.json")
+    assert (done.code, "0 of 120 outcomes differ" in done.out) == (0, True)
+    assert json.loads((workspace / "same.json").read_text())["comparisons"][0]["compared"] == 120
+    explain = Experiment.explain
+    for cause, code in (("near tie", 0), ("unexplained", 1)):
+        odd = Difference(7, "clipper", 0, Answer("sdc", False, 1), Answer("correct", False, 0), cause, "gap")
+        monkeypatch.setattr(
+            Experiment, "explain", lambda *a, odd=odd: replace(explain(*a), differences=(odd,))
+        )
+        done = run(f"compare {SMALL}")
+        assert (done.code, "Trial 7, clipper" in done.out) == (code, True)
+
+
+def test_ctrl_c_is_clean_and_the_same_command_resumes(run, monkeypatch):
+    @contextmanager
+    def interrupting(self, title):
+        def advance(unit, done, total):
+            if unit == "trials" and done:
+                raise KeyboardInterrupt
+
+        yield advance
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Terminal, "progress", interrupting)
+        done = run(f"{CAMPAIGN} --out broken")
+    assert (done.code, "same command again" in done.err) == (130, True)
+    assert not stored("broken").manifest.complete
+    refused = run(f"{CAMPAIGN} --seed 1 --out broken")
+    assert (refused.code, "seed=0, not 1" in refused.err) == (1, True)
+    assert run(f"{CAMPAIGN} --out broken").code == run(f"{CAMPAIGN} --out whole").code == 0
+    assert stored("broken").trials.equals(stored("whole").trials)
+
+
+def test_two_workers_under_torchrun_store_the_table_of_one(run):
+    launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    line = f"{launch} --local-addr 127.0.0.1 -m rangetriton {CAMPAIGN} --model tiny_net:build --image-size 8"
+    done = subprocess.run(
+        [sys.executable, *line.split(), "--crop", "1", "--out", "two"],
+        capture_output=True,
+        text=True,
+        timeout=300,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("60 trials") == 1
+    run(f"{CAMPAIGN} --out one")
+    assert stored("two").trials.equals(stored("one").trials)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--rules cliper", "Unknown rule 'cliper'. Choose one of: monitor"),
+        ("--faults weight:many", "Write weight:10"),
+        ("--bits 31 --dtype bfloat16", "Bit 31 does not exist"),
+        ("--layers [red]x", "'[red]x'"),
+        ("--margin 0.5", "at least 1"),
+        ("--device tpu", "no device 'tpu'"),
+        ("--max-sdc 5", "from 0 to 1"),
+        ("--failure-probability 0.1,0.2", "one for each of: 1 weight fault"),
+        ("--clusters tiny_net.py", "tiny_net.py"),
+        ("--data empty", "empty holds no images"),
+        ("--data \x1b[2J", "\\x1b[2J is not a folder"),
+        ("--data damaged", "cut.png"),
+        ("--labels missing.csv", "missing.csv is not a file"),
+        ("--bounds missing.json", "missing.json"),
+        ("--out tiny_net.py/results", "Cannot write to tiny_net.py/results"),
+        ("--model timm/nothing", "Unknown model"),
+    ],
+)
+def test_bad_input_gives_a_short_error_before_the_long_work(run, workspace, options, message):
+    (workspace / "empty").mkdir()
+    (workspace / "damaged").mkdir()
+    (workspace / "damaged/cut.png").write_bytes((workspace / "healthy/0.png").read_bytes()[:100])
+    done = run(f"evaluate {DATA} {options}")
+    assert done.code == 1
+    assert done.err.splitlines()[-1].startswith("Error: ")
+    assert message in done.err.splitlines()[-1]
+    assert "Calibrating" not in done.err
+    assert not (workspace / "rangetriton-results").exists()
+
+
+def test_bounds_of_another_model_are_refused(run):
+    run("calibrate --data healthy --model tiny_net:retrained")
+    done = run("evaluate --data test --bounds bounds.json")
+    assert (done.code, "0.weight" in done.err) == (1, True)
+
+
+def test_help_imports_nothing_heavy(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "rangetriton", "evaluate", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert imported.isdisjoint({"torch", "numpy", "pyarrow", "matplotlib"})
