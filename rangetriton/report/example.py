@@ -43,8 +43,8 @@ def _replayed(
     experiment: Experiment, result: CampaignResult, trial: int, class_names: Sequence[str]
 ) -> ExampleTrial | None:
     replay = experiment.replay(result, trial, _least_protective(result))
-    if replay.first_site is None:  # the value lay on a bound, and this run rounded it the other way
-        return None
+    if replay.limits is None or replay.healthy_maps is None or replay.faulty_maps is None:
+        return None  # the value lay on a bound, and this run rounded it the other way
     low, high = replay.limits
     faulty = replay.faulty_maps.float()
     lows, highs = (

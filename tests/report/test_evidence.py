@@ -6,7 +6,7 @@ from torch import nn
 import rangetriton as rt
 from rangetriton.campaigns import Experiment
 from rangetriton.errors import RangetritonError
-from rangetriton.report import Setup, gather, render_report
+from rangetriton.report import Clusters, Setup, gather, render_report
 from rangetriton.report.cost import measure_cost
 from rangetriton.report.evidence import weight_bit_shares
 
@@ -56,11 +56,12 @@ def test_weight_bit_shares(dtype, integer):
     assert weight_bit_shares(model) == pytest.approx(expected)
 
 
-def test_the_cost_says_what_was_timed_and_leaves_the_model_alone():
+@pytest.mark.parametrize(("compiled", "timed"), [(None, "protect"), (True, "compile")])
+def test_the_cost_says_what_was_timed_and_leaves_the_model_alone(compiled, timed):
     model, images = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU()), torch.randn(2, 3, 8, 8)
-    cost = measure_cost(model, rt.calibrate(model, images), images, "ranger")
-    assert "Nothing was compiled" in cost.method and "(2, 3, 8, 8)" in cost.method
-    assert cost.protected.label == "Ranger with detection: rangetriton.protect"
+    cost = measure_cost(model, rt.calibrate(model, images), images, "ranger", compiled)
+    assert ("Nothing was compiled" in cost.method) == (not compiled) and "(2, 3, 8, 8)" in cost.method
+    assert cost.protected.label == f"Ranger with detection: rangetriton.{timed}"
     assert model.training and model[1].num_batches_tracked == 0
 
 
@@ -89,6 +90,37 @@ def test_any_rank_of_site_gives_a_report_with_an_example(layers, shape, options)
     assert max(repaired.shape) <= 64 and ((low <= repaired) & (repaired <= high)).all()
     assert ((repaired == high) | (repaired == low)).any()
     assert "no labels" in render_report(evaluation)
+
+
+def test_a_campaign_with_retry_stands_beside_the_one_without(run):
+    with Experiment(run.model, run.images, run.bounds) as experiment:
+        results = [
+            experiment.run([rt.Faults("weight")], ["monitor", "clipper"], 60, engine="eager", on_alarm=mode)[
+                0
+            ]
+            for mode in ("continue", "retry")
+        ]
+        evaluation = gather(experiment, results, SETUP)
+    assert [campaign.label for campaign in evaluation.campaigns] == [
+        "1 weight fault",
+        "1 weight fault with retry",
+    ]
+    assert "Answers with no alarm left" in render_report(evaluation)
+
+
+def test_a_segmenter_gives_a_report_of_its_changes_and_no_severity():
+    class Segmenter(nn.Sequential):
+        def forward(self, images):
+            return {"out": super().forward(images)}
+
+    model, images = Segmenter(nn.Conv2d(3, 4, 1), nn.ReLU(), nn.Conv2d(4, 2, 1)), torch.randn(8, 3, 6, 6)
+    with Experiment(model, images, rt.calibrate(model, images)) as experiment:
+        results = experiment.run(
+            [rt.Faults("weight", bits="msb")], ["monitor", "clipper"], 40, engine="eager"
+        )
+        assert "Changes per trial" in render_report(gather(experiment, results, SETUP))
+        with pytest.raises(RangetritonError, match="needs a classifier"):
+            gather(experiment, results, SETUP, clusters=Clusters.from_dict({"a": [0], "b": [1]}, ["x", "y"]))
 
 
 def test_campaigns_that_make_no_report_are_refused(run):

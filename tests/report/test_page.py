@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from rangetriton.campaigns import Answer, Difference
 from rangetriton.report import render_report, safety_case, write_report
 from tests.report.conftest import CLASS_NAMES
 from tests.report.evaluations import convincing, with_counts
@@ -100,6 +101,16 @@ def test_unprotected_code_is_reported_beside_the_verdict(run):
     calibration = run.evaluation.calibration.model_copy(update={"uncaptured": {"rpn": "it branches on data"}})
     opening = render_report(convincing(calibration=calibration)).partition("<nav>")[0]
     assert "Partly protected" in opening and "<code>rpn</code>" in opening
+
+
+def test_each_difference_between_the_engines_is_listed_with_its_cause(run):
+    difference = Difference(
+        7, "ranger", 2, Answer("sdc", True, 1), Answer("due", True, -1), "unexplained", "a < b"
+    )
+    changes = {"causes": {"unexplained": 1}, "differences": [difference]}
+    page = render_report(convincing(comparisons=[run.evaluation.comparisons[0].model_copy(update=changes)]))
+    for words in ("7, Ranger", "sdc, class 1, out of bounds", "a &lt; b", "1 of 240", "One engine is wrong"):
+        assert words in page
 
 
 def test_a_report_of_little_evidence_says_what_is_missing(run):
