@@ -23,6 +23,7 @@ from rangetriton.runtime.executor import Call, Executor
 from rangetriton.runtime.injection import checked_flips, flip_weight_, unknown_layer
 from rangetriton.runtime.no_training import Untrainable, refuse_training
 from rangetriton.runtime.regions import Lookup
+from rangetriton.runtime.signatures import SignedAsModel
 from rangetriton.runtime.status import Outcome, Status, replace_outputs, replace_samples
 from rangetriton.runtime.text_bounds import name_lines
 from rangetriton.runtime.vault import Vault
@@ -114,6 +115,7 @@ class Protected(nn.Module):
         """The sites' names, in execution order."""
         return list(self._bounds)
 
+    @SignedAsModel
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(args, kwargs, ())[0]
 

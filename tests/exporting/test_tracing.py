@@ -22,7 +22,7 @@ def holder(module):
 
 def test_torch_export_of_a_compiled_module():
     module, oracle = protected(make=rt.compile), protected()
-    exported = torch.export.export(module, (images(5),)).module()
+    exported = torch.export.export(module, (images(),), dynamic_shapes={"x": BATCH}).module()
     torch.testing.assert_close(exported(mixed_batch()), oracle(mixed_batch()), equal_nan=True)
     assert exported(mixed_batch())[2].isnan().all()
     assert not module.alarms() and module.scrub() == []
@@ -95,6 +95,14 @@ def test_other_routes_point_at_export(attempt, wrap):
     torch.compiler.reset()
     with pytest.raises(Exception, match=r"rangetriton\.export"):
         attempt(wrap(protected()), images())
+
+
+def test_an_unseen_kind_of_call_must_run_once_first():
+    module, x = protected(), mixed_batch()[1:2]
+    with pytest.raises(rt.RangetritonError, match=r"rangetriton\.export, or call the module once"):
+        torch.export.export(module, (x,))
+    expected = module(x)
+    torch.testing.assert_close(torch.export.export(module, (x,)).module()(x), expected)
 
 
 def test_on_alarm_is_never_dropped():
