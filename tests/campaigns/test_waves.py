@@ -56,7 +56,7 @@ def test_shortcuts_change_no_outcome(kind, trials):
 
 
 def test_samples_that_alarm_when_healthy_get_every_rule_from_the_start():
-    experiment, model, images, bounds = experiment_on(Branches, margin=1, calibrated=6)
+    experiment, model, images, bounds = experiment_on(Branches, margin=1.01, calibrated=6)
     for result in experiment.run(FAULTS[:2], rt.RULES, 60):
         assert_as_full_passes(result, model, images, bounds)
     logits, status = rt.protect(model, bounds, "clipper").checked(images)
@@ -104,7 +104,7 @@ def test_padded_batches_and_little_memory_change_nothing(monkeypatch):
 
 
 def test_trials_compute_only_what_their_faults_can_change(monkeypatch):
-    experiment, *_ = experiment_on(Branches)
+    experiment, model, images, bounds = experiment_on(Branches)
     rows, execute = [], staging.Stages.execute
 
     def counted(self, segment, rule, fixed, given, *rest):
@@ -112,11 +112,15 @@ def test_trials_compute_only_what_their_faults_can_change(monkeypatch):
         return execute(self, segment, rule, fixed, given, *rest)
 
     monkeypatch.setattr(staging.Stages, "execute", counted)
-    # Behind a ReLU, a flip of the lowest exponent bit is hidden about half the time, and rarely alarms.
     (result,) = experiment.run([Faults("neuron", bits=[23], layers="mix")], ["ranger", "clipper"], 200)
     last = max(rows)[0]
     assert {segment for segment, rule in rows if rule != "monitor"} == {last - 1, last}
-    assert rows.count((last - 1, "ranger")) == 200 > 2 * rows.count((last, "ranger"))
+    assert rows.count((last - 1, "ranger")) == 200
+    module, hidden = rt.protect(model, bounds, "ranger"), 0
+    for row in result.trials.to_pylist()[::2]:
+        pair = images[[row["sample"]] * 2]
+        hidden += module.checked(pair, flips=flips_of(row))[0].equal(module(pair))
+    assert 0 < 200 - rows.count((last, "ranger")) == hidden
     assert rows.count((last, "clipper")) == result["clipper"].oob.count
 
 

@@ -1,0 +1,123 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import rangetriton as rt
+from rangetriton.campaigns import Faults
+from rangetriton.errors import RangetritonError
+from tests.campaigns.networks import block
+
+
+@pytest.fixture(scope="module")
+def small():
+    torch.manual_seed(0)
+    model = nn.Sequential(block(3, 4), nn.Flatten(), nn.Dropout(), nn.Linear(64, 3))
+    images = torch.randn(12, 3, 4, 4)
+    return model, images, rt.calibrate(model, images)
+
+
+def test_a_campaign_uses_correct_samples_and_leaves_the_model_alone(small):
+    model, images, bounds = small
+    before = copy.deepcopy(model)
+    labels = copy.deepcopy(model).eval()(images).argmax(1)
+    labels[::3] = (labels[::3] + 1) % 3
+    one_shot = iter([(images[:5], labels[:5]), (images[5:], labels[5:])])
+    result = rt.campaign(model, one_shot, bounds, Faults("weight", layers="conv"), ["Clipper"], 200)
+
+    assert result.trials.column_names[:7] == [
+        "trial",
+        "rule",
+        "sample",
+        "outcome",
+        "oob",
+        "predicted",
+        "flips",
+    ]
+    assert result.trials["trial"].to_pylist() == list(range(200))
+    assert set(result.trials["sample"].to_pylist()) == {n for n in range(12) if n % 3}
+    assert result.trials["truth"].to_pylist() == labels[result.trials["sample"].to_pylist()].tolist()
+    assert (result.healthy["clipper"].accuracy.count, result.manifest.subject.labelled) == (8, True)
+    assert result.never_injected == pytest.approx(1 - 108 / (108 + 4 + 8 + 192 + 3))
+    assert model.training
+    torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
+
+
+def test_a_trial_replays_from_a_shuffling_loader_and_a_folder(small, tmp_path):
+    model, images, bounds = small
+    loader = DataLoader(TensorDataset(images), batch_size=5, shuffle=True)
+    result = rt.campaign(model, loader, bounds, Faults("neuron", bits="msb"), trials=20, out=tmp_path)
+    row = next(row for row in result.trials.to_pylist() if row["outcome"] == "sdc")
+    replay = rt.replay(model, loader, bounds, tmp_path, row["trial"], row["rule"])
+    assert (replay.answer.predicted, replay.first_site) == (row["predicted"], row["first_site"])
+
+
+def test_compare_stores_both_engines(small, tmp_path):
+    comparison = rt.compare(*small, rules=rt.RULES, trials=100, out=tmp_path)
+    assert (comparison.compared, comparison.differences) == (600, ())
+    stored = rt.Comparison.load(tmp_path)
+    assert [r.manifest.settings.engine for r in (stored.compiled, stored.eager)] == ["compiled", "eager"]
+    assert stored.eager["monitor"].sdc == comparison.compiled["monitor"].sdc
+
+
+def test_a_judge_of_ones_own(small):
+    def drifted(output, fault_free):
+        drift = (output - fault_free).abs().amax(1)
+        return rt.Verdict(drift > 0.05, {"drifted": drift > 0.05})
+
+    model, images, bounds = small
+    result = rt.campaign(model, images, bounds, Faults("neuron"), "ranger", 60, judge=drifted)
+    module = rt.protect(model, bounds, "ranger")
+    for row in result.trials.to_pylist():
+        pair = images[[row["sample"]] * 2]
+        output, status = module.checked(pair, flips=result.flips(row["trial"]))
+        wrong = drifted(output, module(pair)).wrong[0]
+        assert row["outcome"] == ("due" if status.non_finite[0] else "sdc" if wrong else "correct")
+        assert row["predicted"] is row["truth"] is None
+    assert 0 < result.changes("ranger")["drifted"] == result["ranger"].sdc.rate
+
+
+def test_samples_of_several_sizes_with_keyword_and_shared_inputs():
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.features, self.head = block(3, 4), nn.Linear(4, 3)
+
+        def forward(self, x, offsets):
+            return {"logits": self.head(self.features(x).mean((2, 3))) + offsets[:3]}
+
+    model = Scaled().eval()
+    batches = [{"x": torch.randn(4, 3, size, size), "offsets": torch.randn(7)} for size in (4, 9)]
+    result = rt.campaign(model, batches, rt.calibrate(model, batches), Faults("neuron"), "monitor", 100)
+    truth = torch.cat([model(**batch)["logits"].argmax(1) for batch in batches])
+    assert result.samples["fault_free"].to_pylist() == truth.tolist()
+    reach = {False: 0, True: 0}
+    for row in result.trials.to_pylist():
+        reach[row["sample"] >= 4] = max([reach[row["sample"] >= 4], *row["flips"][0]["index"][1:]])
+    assert reach == {False: 3, True: 8}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rules": ["clip"]}, "Unknown rule 'clip'"),
+        ({"rules": []}, "at least one rule"),
+        ({"engine": "fast"}, "Unknown engine"),
+        ({"trials": 0}, "trials"),
+        ({"seed": 0.5}, "seed"),
+        ({"precision": 0.1, "upper_limit": 0.1}, "not both"),
+        ({"on_alarm": "raise"}, "'continue' or 'retry'"),
+        ({"judge": "top1"}, "judge"),
+        ({"batches": []}, "no samples"),
+        ({"batches": [(torch.zeros(2, 3, 4, 4), ["cat", "dog"])]}, "class number"),
+        ({"batches": [(torch.zeros(2, 3, 4, 4), [7, 7])]}, "none of the 2 samples"),
+        ({"faults": Faults("weight", layers="head")}, r"'head'.*0\.0, 3"),
+        ({"faults": Faults("neuron", bits=[40])}, "Bit 40"),
+        ({"model": nn.Sequential(nn.Linear(2, 2))}, "another model"),
+    ],
+)
+def test_bad_calls_name_their_cause(small, change, message):
+    with pytest.raises(RangetritonError, match=message):
+        rt.campaign(**dict(zip(("model", "batches", "bounds"), small, strict=True)) | change)
