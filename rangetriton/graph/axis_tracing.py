@@ -98,6 +98,8 @@ def _channel_axis(node: Node, sources: list[Node], axes: dict[Node, Axes]) -> in
         matches = [axis for axis, size in enumerate(shape) if same(size, old[channel])]
         if name in ops.RESHAPES:
             matches = [axis for axis in matches if same(math.prod(shape[:axis]), math.prod(old[:channel]))]
+            if not matches and channel == len(old) - 1 and len(shape) > 1:
+                return len(shape) - 1  # attention heads split the features, or are merged into them
         if len(matches) == 1:
             return matches[0]
     return None

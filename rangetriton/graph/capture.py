@@ -88,7 +88,7 @@ def capture(module: nn.Module, structure: trees.Structure, inputs: Sequence[Inpu
     """`structure` and `inputs` describe `(args, kwargs)` of a call."""
     _refuse_opaque(structure, "takes")
     outputs: list[trees.Structure] = []
-    with TRACING, torch.inference_mode(False), torch.no_grad(), _quiet():
+    with TRACING, torch.inference_mode(False), torch.no_grad(), quiet():
         call = _FlatCall(tracing_copy(module), structure, outputs)
         dynamic = [dict.fromkeys(x.varying, torch.export.Dim.AUTO) for x in inputs]
         try:
@@ -109,7 +109,7 @@ def capture(module: nn.Module, structure: trees.Structure, inputs: Sequence[Inpu
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """A failed export prints its whole graph, and to us failure is an ordinary answer."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)

@@ -145,7 +145,7 @@ def _emit(rewrite: Rewrite, draft: Draft, state: list[Node], slots: Mapping[str,
         torch.ops.rangetriton.chain.default, (*operands, *state, draft.chain.encode())
     )
     result.meta["chain"] = draft
-    if draft.chain.window and ops.value(draft.end).ndim == 2:
+    if draft.chain.pools_to_rows:
         result = graph.call_function(aten.flatten.using_ints, (result, 1))
     result.meta |= {"val": ops.value(draft.end), "source": draft.end}
     new[draft.end] = result

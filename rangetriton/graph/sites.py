@@ -14,6 +14,8 @@ from rangetriton.graph import vocabulary as ops
 from rangetriton.graph.capture import Captured
 from rangetriton.graph.layers import depending_on, join
 
+# Export drops these where they change nothing, which depends on sizes and dtypes. Sites must not.
+_WITHIN_TAILS = ops.REARRANGEMENTS | {"to", "slice", "roll"}
 _ORDINARY_POINTWISE = {
     *ops.ARITHMETIC,
     "clone",
@@ -154,7 +156,7 @@ class _Flow:
             node = readers[0]
             if name in ("batch_norm", "add") or (name in ops.ARITHMETIC and not others & self.from_input):
                 end = node
-            elif name not in ops.REARRANGEMENTS | {"to"}:
+            elif name not in _WITHIN_TAILS:
                 break
         return end if end in self.eligible else None
 

@@ -142,7 +142,7 @@ def take_pool(draft: Draft, node: Node) -> bool:
     else:
         return False
     if _is_fixed(window):
-        draft.set(window=window)
+        draft.set(window=window, pools_to_rows=name == "mean" and not ops.arguments(node)["keepdim"])
     return _is_fixed(window)
 
 

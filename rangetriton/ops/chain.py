@@ -15,6 +15,7 @@ from rangetriton.ops.limits import KERNEL_DTYPES, site_limits
 from rangetriton.ops.spec import Chain, Slot, decode
 
 OPERANDS = ("weight", "bias", "mean", "variance", "gain", "shift", "scale", "residual")
+NO_OPERANDS = (None, None, None, None, None, None, None, None)
 _MOST_KERNEL_AXES = 5
 
 # How each layer last ran, by chain and weight shape.
@@ -51,7 +52,7 @@ def run_chain(
     if result.numel() == 0:
         return from_maps(result, chain.output_axes)
 
-    def site(slot: Slot | None) -> Site | None:
+    def site(slot: Slot | None, rule: str) -> Site | None:
         if slot is None:
             return None
         return Site(
@@ -68,10 +69,12 @@ def run_chain(
         None if residual is None else _kernel_view(to_maps(residual, chain.output_axes, batch), chain),
         chain.activation,
         chain.slope,
-        site(chain.site),
+        site(chain.site, rule),
         chain.site_on_input,
     )
-    pool = chain.window and Pool(chain.window, site(chain.pool_site))
+    # On rows, the map that fmap_rescale works on is the whole row, which a pooling kernel never sees.
+    rescales_rows = chain.pools_to_rows and chain.pool_site is not None and rule == "fmap_rescale"
+    pool = chain.window and Pool(chain.window, site(chain.pool_site, "monitor" if rescales_rows else rule))
     layer = None if weight is None else _layer(weight, bias, chain)
     source, out = _kernel_view(maps, chain), _kernel_view(result, chain)
     if uses_kernels(x.device) and x.dtype in KERNEL_DTYPES:
@@ -85,6 +88,10 @@ def run_chain(
             result = y
         else:
             out.copy_(y)
+    if rescales_rows:
+        alone = Chain(chain.axes, chain.axes, site=chain.pool_site).encode()
+        rows = run_chain(result.flatten(1), *NO_OPERANDS, limits, flags, None, None, rule, alone)
+        result.copy_(rows.view_as(result))
     if chain.site is not None and chain.axes.sample is None:
         flags[chain.site.row, 1:] = flags[chain.site.row, 0]
     return from_maps(result, chain.output_axes)

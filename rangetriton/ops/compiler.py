@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-_OPTIONS: dict[str, Any] = {
+INDUCTOR_OPTIONS: dict[str, Any] = {
     # Freezing would bake weights in, and fold normalisation into them.
     "freezing": False,
     # Values are judged as the dtype stores them, so roundings must not be optimised away.
@@ -21,4 +21,4 @@ def compile_apart(function: Callable[..., Any], dynamic: bool) -> Callable[..., 
     name = f"{function.__name__}_{next(_SERIAL)}"
     code = function.__code__.replace(co_name=name, co_qualname=name)
     twin = types.FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
-    return torch.compile(twin, dynamic=dynamic, options=dict(_OPTIONS))
+    return torch.compile(twin, dynamic=dynamic, options=dict(INDUCTOR_OPTIONS))

@@ -38,6 +38,7 @@ class Chain(NamedTuple):
     site_on_input: bool = False
     window: Window | None = None
     pool_site: Slot | None = None
+    pools_to_rows: bool = False  # the pool's site sees [sample, channel], without positions
     contiguous: bool = False  # the result is flattened next, which would copy any other layout
 
     def encode(self) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor
 from rangetriton import reference
 from rangetriton.axes import Axes
 from rangetriton.errors import RangetritonError
-from rangetriton.ops.chain import OPERANDS, chain_op, run_chain
+from rangetriton.ops.chain import NO_OPERANDS, chain_op, run_chain
 from rangetriton.ops.limits import KERNEL_DTYPES, limits_table
 from rangetriton.ops.spec import Chain, Slot
 from rangetriton.rules import rule_named
@@ -39,7 +39,7 @@ def restrict(x: Tensor, low: Bound, high: Bound, rule: str = "clipper", channel_
     flags = x.new_zeros((1, x.shape[0]), dtype=torch.int32)
     # A compiler needs the registered operator. A plain call is spared its dispatch.
     run = chain_op if torch.compiler.is_compiling() else run_chain
-    return run(x.detach(), *[None] * len(OPERANDS), table, flags, None, None, rule, spec)  # type: ignore[call-arg,arg-type]
+    return run(x.detach(), *NO_OPERANDS, table, flags, None, None, rule, spec)
 
 
 def _numbers(bound: Bound) -> tuple[float, ...]:

@@ -88,7 +88,7 @@ class Region:
         """The capture for a call with these `(args, kwargs)`, made now if none fits."""
         if kind := structure.opaque():
             raise CaptureError(f"it takes an object of type {kind.__name__}")
-        device = tensors[0].device.type if tensors else "cpu"
+        device = "cuda" if tensors and tensors[0].is_cuda else "cpu"
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         key = (structure, autocast, batch, tuple([(x.shape, x.dtype, x.device) for x in tensors]))
         fit = self._fits.get(key)

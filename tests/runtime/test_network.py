@@ -1,0 +1,76 @@
+"""Models that cannot be captured whole."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import rangetriton as rt
+
+
+class Detector(nn.Module):
+    """List in, list of dicts out, one head for two levels, and shapes that depend on the data."""
+
+    def __init__(self):
+        super().__init__()
+        self.backbone = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.ReLU())
+        self.head = nn.Sequential(nn.Conv2d(4, 2, 1))
+
+    def forward(self, images):
+        features = self.backbone(torch.stack(images))
+        scores = torch.cat(
+            [self.head(level).view(len(images), -1) for level in (features, features[..., ::2])], 1
+        )
+        return [
+            {"scores": row[row > row.median()], "labels": torch.ones(2, dtype=torch.long)} for row in scores
+        ]
+
+
+@pytest.fixture
+def detector(device):
+    model, images = Detector().eval().to(device), list(torch.randn(3, 3, 6, 6, device=device))
+    return model, images, rt.calibrate(model, [images])
+
+
+def test_the_largest_submodules_are_protected_at_any_image_size(engine, detector):
+    model, images, bounds = detector
+    protected = copy.deepcopy(engine(model, bounds))
+    assert protected.sites == ["backbone.1", "head.0"]
+    assert "the model: its own code has no sites, because a tensor's shape depends" in protected.explain()
+    for width in (6, 5, 4, 3):
+        cropped = [image[..., :width] for image in images]
+        torch.testing.assert_close(protected(cropped), model(cropped))
+    assert len(protected.executor.network.regions["backbone"]._captures) == 2
+
+
+def test_flips_reach_the_chosen_sample_and_call(engine, detector):
+    model, images, bounds = detector
+    protected = engine(model, bounds)
+    flips = [rt.Flip("neuron", "head.0", (1, 5, 2), 30, sample=0, call=1)]
+    flips += [rt.Flip("weight", "backbone.0", (0, 0, 1, 1), 30, sample=2)]
+    result, status = protected.checked(images, flips=flips)
+    assert status.first_site.tolist() == [1, -1, 0]
+    torch.testing.assert_close(result[1], model(images)[1])
+    with pytest.raises(rt.RangetritonError, match=r"\(2, 6, 3\)"):
+        protected.checked(images, flips=[rt.Flip("neuron", "head.0", (1, 5, 4), 30, call=1)])
+
+
+def test_a_non_finite_sample_spoils_only_its_own_entry(engine, detector):
+    model, images, bounds = detector
+    images[1][0, 0, 0] = torch.nan
+    result = engine(model, bounds)(images)
+    assert [found["labels"].tolist() for found in result] == [[1, 1], [-1, -1], [1, 1]]
+    assert result[1]["scores"].isnan().all()
+
+
+def test_retry(engine, detector):
+    model, images, bounds = detector
+    protected = engine(model, bounds, on_alarm="retry")
+    result = protected.checked(images, flips=[rt.Flip("weight", "head.0", (0, 0, 0, 0), 30, sample=1)])[0]
+    torch.testing.assert_close(result, model(images))
+
+
+def test_inputs_that_the_model_refuses_raise_its_own_error():
+    with pytest.raises(RuntimeError, match="channels"):
+        rt.calibrate(Detector().backbone, torch.zeros(2, 5, 6, 6))

@@ -1,0 +1,91 @@
+"""The routes that ship: through Dynamo and Inductor."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+import rangetriton as rt
+from tests.models import SmallResNet, tiny_cnn
+
+FLIPS = [
+    rt.Flip("neuron", "layer1.0.conv2", (3, 1, 0), 30, sample=0),
+    rt.Flip("neuron", "conv1", (2, 3, 3), 29, sample=1),
+    rt.Flip("weight", "conv1", (0, 0, 1, 1), 30, sample=2),
+]
+
+
+def compiled_graphs():
+    return counters["stats"]["unique_graphs"]
+
+
+def check_against_eager(model, x, rule):
+    bounds = rt.calibrate(model, x)
+    fast, eager = rt.compile(model, bounds, rule), rt.protect(model, bounds, rule)
+    start = compiled_graphs()
+    for flips in ([], FLIPS, FLIPS[:1], FLIPS[1:], []):
+        (result, status), (expected, expected_status) = (m.checked(x, flips=flips) for m in (fast, eager))
+        torch.testing.assert_close((result, *status), (expected, *expected_status), equal_nan=True)
+    assert fast.alarms() == eager.alarms() != {}
+    for size in range(2, 14):
+        batch = torch.cat([x[:1] * 1e3, x[1:2].expand(size - 1, -1, -1, -1)])
+        with torch.inference_mode(size % 2 == 0):
+            assert fast.checked(batch.clone())[1].out_of_bounds.tolist() == [True] + [False] * (size - 1)
+    assert compiled_graphs() - start == 2  # without flips, and with them
+    return fast
+
+
+@pytest.mark.parametrize("rule", ["clipper", "fmap_avg"])
+def test_kernels_under_the_compiler(kernel_device, rule, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    fast = check_against_eager(
+        SmallResNet().to(kernel_device), torch.randn(4, 3, 16, 16, device=kernel_device), rule
+    )
+    assert "conv2d + batch_norm + add + relu + adaptive_avg_pool2d [" in fast.explain()
+
+
+@pytest.mark.parametrize("rule", ["backflip", "fmap_rescale"])
+def test_the_cpu_path(rule):
+    check_against_eager(SmallResNet(), torch.randn(4, 3, 16, 16), rule)
+
+
+def test_the_cpu_path_judges_values_after_rounding():
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(1, eps=1e-12), torch.nn.ReLU()).eval().half()
+    model[0].weight.data.fill_(-100)
+    fast = rt.compile(model, rt.calibrate(model, -torch.ones(2, 1)))
+    assert fast.checked(torch.tensor([[1.0], [700]]).half())[1].non_finite.tolist() == [False, True]
+
+
+def test_twelve_models_each_compile_and_use_their_own_bounds():
+    model, x = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False)), torch.ones(2, 1)
+    torch.nn.init.ones_(model[0].weight)
+    start = compiled_graphs()
+    for margin in range(1, 13):
+        rule = ("ranger", "clipper")[margin % 2]
+        result = rt.compile(model, rt.calibrate(model, x, margin), rule)(x * 100)
+        assert result.tolist() == [[margin if rule == "ranger" else 0]] * 2
+    assert compiled_graphs() - start == 12
+
+
+def test_many_image_sizes_need_few_graphs(kernel_device):
+    model = tiny_cnn().to(kernel_device)
+    fast = rt.compile(model, rt.calibrate(model, torch.randn(2, 3, 8, 8)))
+    start = compiled_graphs()
+    for size in range(8, 20):
+        assert fast.checked(torch.randn(2, 3, size, size, device=kernel_device) * 1e3)[1].out_of_bounds.all()
+    assert compiled_graphs() - start == 2
+
+
+def test_protected_with_the_compiler_disabled(tmp_path):
+    script = """
+import torch, rangetriton as rt
+model, x = torch.nn.Sequential(torch.nn.Linear(2, 2)), torch.ones(2, 2)
+result, status = rt.compile(model, rt.calibrate(model, x)).checked(x * 1e9)
+print(result.any().item(), status.out_of_bounds.tolist())
+"""
+    environment = os.environ | {"TORCH_COMPILE_DISABLE": "1"}
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment, cwd=tmp_path, text=True)
+    assert output.strip() == "False [True, True]"

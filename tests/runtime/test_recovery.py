@@ -1,0 +1,79 @@
+import pytest
+import torch
+
+import rangetriton as rt
+
+FAULT = rt.Flip("weight", "conv1", (0, 0, 1, 1), 30)
+
+
+def test_scrub_restores_and_names_what_changed(engine, network):
+    model, x, bounds = network
+    protected = engine(model, bounds)
+    expected = protected(x)
+    protected.corrupt([FAULT, rt.Flip("weight", "fc", (9, 15), 0)])
+    protected.bn1.running_var[3] = torch.nan
+    protected.executor.limits[0, 1, 2] = 1e30
+    assert protected.checked(x)[1].flagged.all()
+    assert protected.scrub() == ["conv1.weight", "fc.weight", "bn1.running_var", "bounds"]
+    assert protected.scrub() == []
+    assert torch.equal(protected(x), expected)
+
+
+def test_commit_loading_and_moving_take_new_checksums(engine, network):
+    model, _, bounds = network
+    protected = engine(model, bounds)
+    for accept in (protected.commit, lambda: protected.load_state_dict(model.state_dict()), protected.half):
+        protected.fc.bias += 1e-3
+        accept()
+        accepted = protected.fc.bias.clone()
+        protected.fc.bias = torch.nn.Parameter(torch.zeros(3))
+        assert protected.scrub() == ["fc.bias"]
+        assert torch.equal(protected.fc.bias, accepted)
+
+
+def test_a_damaged_host_copy_is_an_error(engine, network):
+    model, _, bounds = network
+    protected = engine(model, bounds)
+    protected.corrupt(FAULT)
+    protected._vault.copies[0][1] = 0
+    with pytest.raises(RuntimeError, match=r"conv1\.weight"):
+        protected.scrub()
+
+
+def test_retry_cures_stored_and_passing_faults(engine, network):
+    model, x, bounds = network
+    protected = engine(model, bounds, on_alarm="retry")
+    protected.corrupt(FAULT)
+    for flips in ([], [rt.Flip("neuron", "fc", (0,), 30, sample=1)]):
+        result, status = protected.checked(x, flips=flips)
+        torch.testing.assert_close(result, model(x))
+        assert not status.flagged.any()
+    assert (protected.alarms()["relu"], protected.alarms()["fc"]) == (3, 1)
+
+
+def test_a_sample_flagged_again_stays_flagged(engine, network):
+    model, x, bounds = network
+    x[2] = torch.nan
+    result, status = engine(model, bounds, on_alarm="retry").checked(x)
+    assert status.non_finite.tolist() == result.isnan().all(1).tolist() == [False, False, True]
+
+
+def test_raise(engine, network):
+    model, x, bounds = network
+    protected = engine(model, bounds, on_alarm="raise")
+    torch.testing.assert_close(protected(x), model(x))
+    x[1] *= 1e3
+    with pytest.raises(rt.AlarmError, match=r"1 of 3.*Sample 1.*'relu'") as caught:
+        protected(x)
+    assert caught.value.status.out_of_bounds.tolist() == [False, True, False]
+
+
+def test_a_fallback_answers_for_the_flagged_samples_only(engine, network):
+    model, x, bounds = network
+    protected = engine(model, bounds, on_alarm=lambda part: part.flatten(1)[:, :10])
+    x[1] *= 1e3
+    result, status = protected.checked(x)
+    torch.testing.assert_close(result, torch.stack([model(x)[0], x[1].flatten()[:10], model(x)[2]]))
+    assert status.out_of_bounds.tolist() == [False, True, False]
+    with pytest.raises(rt.RangetritonError, match="fallback returned"):
+        engine(model, bounds, on_alarm=lambda part: part.flatten(1))(x)
