@@ -186,19 +186,20 @@ def _sum_kernel(
     place = place_of(tl.program_id(0).to(INDEX), samples, SWEEP, PLAN)
     residual = load_residual(epilogue, place, RESIDUAL) if RESIDUAL is not None else None
     sums = tl.zeros(place.tile.valid.shape, tl.float32)
-    for part in tl.static_range(PLAN.splits):
+    SPLITS: tl.constexpr = PLAN.splits
+    for part in tl.static_range(SPLITS):
         sums += tl.load(_part(parts, part, place, SWEEP), place.tile.channel_valid)
     finish(sums, residual, place, epilogue, OUT, SWEEP, PLAN)
 
 
-def _readable(x: Tensor, layer: Layer, plan: Plan) -> tuple[Tensor, Layer]:
+def _readable(x: Tensor, layer: Layer, plan: Plan, warmup: bool) -> tuple[Tensor, Layer]:
     """The same layer on operands whose channels are aligned vectors. Inside a network nothing is copied."""
     if layer.weight.shape[2:] == (1, 1) and layer.padding == (0, 0) and layer.stride != (1, 1):
         x, layer = x[:, :, :: layer.stride[0], :: layer.stride[1]], layer._replace(stride=(1, 1))
     if not has_vector_channels(x):
-        x, layer = pack(x, plan.dependent, layer.padding), layer._replace(padding=(0, 0))
+        x, layer = pack(x, plan.dependent, warmup, layer.padding), layer._replace(padding=(0, 0))
     if plan.repack or not (has_vector_channels(layer.weight) and is_channels_last(layer.weight)):
-        layer = layer._replace(weight=pack(layer.weight, plan.dependent, tf32=plan.repack))
+        layer = layer._replace(weight=pack(layer.weight, plan.dependent, warmup, tf32=plan.repack))
     return x, layer
 
 
@@ -215,28 +216,24 @@ def _descriptors(x: Tensor, weight: Tensor, plan: Plan) -> tuple[TensorDescripto
     )
 
 
-def launch_gemm(x: Tensor, layer: Layer, tail: Tail, pool: Pool | None, out: Tensor, plan: Plan) -> None:
-    """Fill `out` through `apply_tail`. There is a `pool` only if `plan.pooled`."""
-    x, layer = _readable(x, layer, plan)
+def launch_gemm(
+    x: Tensor, layer: Layer, tail: Tail, pool: Pool | None, out: Tensor, plan: Plan, warmup: bool
+) -> None:
+    """Fill `out` through `apply_tail`. There is a `pool` only if `plan.pooled`. `warmup` only compiles."""
+    x, layer = _readable(x, layer, plan, warmup)
     samples, sweep = len(x), sweep_of(x, layer)
+    tiles = plan.tiles(samples, sweep)
     epilogue = epilogue_arguments(layer, tail, pool, out, sweep[:3])
-
     parts = x.new_empty(plan.splits * out.numel(), dtype=torch.float32) if plan.splits > 1 else None
     index = index_type(x, layer.weight, tail.residual, out, parts)
-    common = {"samples": samples, "SWEEP": sweep, "INDEX": index, **plan.launch_options()}
-    if parts is not None:
-        _parts_kernel[(plan.tiles(samples, sweep), plan.splits)](
-            x, layer.weight, parts, X=view_of(x), PLAN=plan, **common
+    common = {"samples": samples, "SWEEP": sweep, "INDEX": index, "warmup": warmup, **plan.launch_options()}
+    if parts is None:
+        sources = _descriptors(x, layer.weight, plan) if plan.descriptors else (x, layer.weight)
+        grid = (min(tiles, plan.programs or tiles),)
+        _layer_kernel.run(*sources, tiles=tiles, X=view_of(x), PLAN=plan, grid=grid, **epilogue, **common)
+    else:
+        _parts_kernel.run(
+            x, layer.weight, parts, X=view_of(x), PLAN=plan, grid=(tiles, plan.splits), **common
         )
         summing = plan._replace(rows=_SUM_ROWS, channels=_SUM_CHANNELS)
-        _sum_kernel[(summing.tiles(samples, sweep),)](parts, PLAN=summing, **epilogue, **common)
-        return
-    count = plan.tiles(samples, sweep)
-    _layer_kernel[(min(count, plan.programs or count),)](
-        *(_descriptors(x, layer.weight, plan) if plan.descriptors else (x, layer.weight)),
-        tiles=count,
-        X=view_of(x),
-        PLAN=plan,
-        **epilogue,
-        **common,
-    )
+        _sum_kernel.run(parts, PLAN=summing, grid=(summing.tiles(samples, sweep),), **epilogue, **common)

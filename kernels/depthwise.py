@@ -40,22 +40,23 @@ def _depthwise_kernel(
     windows = x + window_offsets(rows, X, SWEEP) + tile.channel * X.channel_stride
     filters = weight + tile.channel * WEIGHT.channel_stride
     sums = tl.zeros(tile.valid.shape, tl.float32)
+    TAPS_ACROSS: tl.constexpr = SWEEP.window_width
     for down in range(SWEEP.window_height):
-        for across in tl.static_range(SWEEP.window_width):
+        for across in tl.static_range(TAPS_ACROSS):
             inputs = load_tap(windows, rows, down, across, tile.channel_valid, X, SWEEP)
             tap = filters + down * WEIGHT.height_stride + across * WEIGHT.width_stride
             sums += widen(inputs) * widen(tl.load(tap, tile.channel_valid))
     finish(sums, residual, place, epilogue, OUT, SWEEP, PLAN)
 
 
-def launch_depthwise(x: Tensor, layer: Layer, tail: Tail, out: Tensor, plan: Plan) -> None:
-    """Fill `out` through `apply_tail`."""
+def launch_depthwise(x: Tensor, layer: Layer, tail: Tail, out: Tensor, plan: Plan, warmup: bool) -> None:
+    """Fill `out` through `apply_tail`. `warmup` only compiles."""
     sweep = sweep_of(x, layer)
     weight = layer.weight.transpose(0, 1)
     if plan.repack:
         # As the model stores them, the channels of one tap each lie in another cache line.
-        weight = pack(weight, plan.dependent)
-    _depthwise_kernel[(plan.tiles(len(x), sweep),)](
+        weight = pack(weight, plan.dependent, warmup)
+    _depthwise_kernel.run(
         x,
         weight,
         samples=len(x),
@@ -64,6 +65,8 @@ def launch_depthwise(x: Tensor, layer: Layer, tail: Tail, out: Tensor, plan: Pla
         SWEEP=sweep,
         PLAN=plan,
         INDEX=index_type(x, weight, tail.residual, out),
+        grid=(plan.tiles(len(x), sweep),),
+        warmup=warmup,
         **epilogue_arguments(layer, tail, None, out, sweep[:3]),
         **plan.launch_options(),
     )

@@ -137,7 +137,8 @@ def _if_healthy(entering, tile, tail, dtype: tl.constexpr):
 
 @triton.jit
 def _finish_in_strips(place, epilogue, OUT: tl.constexpr, SWEEP: tl.constexpr, PLAN: tl.constexpr):
-    STRIP: tl.constexpr = PLAN.rows // _STRIPS
+    # A strip spans all warps, so the barrier in `guard` lies between all its loads and its stores.
+    STRIP: tl.constexpr = max(PLAN.rows // _STRIPS, 32 * PLAN.warps // PLAN.channels)
     if not rounding.INTERPRETED:
         # Each thread reads what others stored. Triton would not pipeline a loop around `debug_barrier`.
         tl.inline_asm_elementwise("bar.sync 0; mov.b32 $0, 0;", "=r,~{memory}", [], tl.int32, False, 1)

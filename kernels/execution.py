@@ -16,15 +16,35 @@ from rangetriton.kernels.pooling import run_pool
 def run_plan(plan: Plan, x: Tensor, layer: Layer, tail: Tail, pool: Pool | None, out: Tensor) -> None:
     if plan.family == "library":
         _run_library(x, layer, tail, pool, out)
-    elif pool is not None and not plan.pooled:
-        size = (len(x), *sweep_of(x, layer)[:3])
-        unpooled = torch.empty(size, dtype=out.dtype, device=out.device, memory_format=torch.channels_last)
-        run_plan(plan, x, layer, tail, None, unpooled)
-        run_pool(unpooled, Tail(), pool, out)
-    elif plan.family == "depthwise":
-        launch_and_repair(lambda fused: launch_depthwise(x, layer, fused, out, plan), tail, out)
+        return
+    target = _target(plan, x, layer, pool, out, out.device)
+    launch_and_repair(lambda fused: _launch(plan, x, layer, fused, pool, target, warmup=False), tail, target)
+    if pool is not None and not plan.pooled:
+        run_pool(target, Tail(), pool, out)
+
+
+def compile_plan(plan: Plan, x: Tensor, layer: Layer, tail: Tail, pool: Pool | None, out: Tensor) -> None:
+    """Compile the kernels of one of our own plans, and launch nothing."""
+    _launch(plan, x, layer, tail, pool, _target(plan, x, layer, pool, out, torch.device("meta")), warmup=True)
+
+
+def _target(
+    plan: Plan, x: Tensor, layer: Layer, pool: Pool | None, out: Tensor, device: torch.device
+) -> Tensor:
+    """What the layer's own kernel writes: `out`, or the input of a separate pooling."""
+    if pool is None or plan.pooled:
+        return out
+    size = (len(x), *sweep_of(x, layer)[:3])
+    return torch.empty(size, dtype=out.dtype, device=device, memory_format=torch.channels_last)
+
+
+def _launch(
+    plan: Plan, x: Tensor, layer: Layer, tail: Tail, pool: Pool | None, out: Tensor, warmup: bool
+) -> None:
+    if plan.family == "depthwise":
+        launch_depthwise(x, layer, tail, out, plan, warmup)
     else:
-        launch_and_repair(lambda fused: launch_gemm(x, layer, fused, pool, out, plan), tail, out)
+        launch_gemm(x, layer, tail, pool if plan.pooled else None, out, plan, warmup)
 
 
 def _run_library(x: Tensor, layer: Layer, tail: Tail, pool: Pool | None, out: Tensor) -> None:

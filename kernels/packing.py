@@ -63,7 +63,9 @@ def _pack_kernel(
     )
 
 
-def pack(tensor: Tensor, dependent: bool, padding: tuple[int, int] = (0, 0), tf32: bool = False) -> Tensor:
+def pack(
+    tensor: Tensor, dependent: bool, warmup: bool, padding: tuple[int, int] = (0, 0), tf32: bool = False
+) -> Tensor:
     """A dense channels-last copy, with zeros around each map and up to `packed_channels`."""
     samples, channels, height, width = tensor.shape
     channels = packed_channels(channels, tensor.element_size())
@@ -71,7 +73,7 @@ def pack(tensor: Tensor, dependent: bool, padding: tuple[int, int] = (0, 0), tf3
     packed = tensor.new_empty(samples, height, width, channels).permute(0, 3, 1, 2)
     tile_channels = min(64, triton.next_power_of_2(channels))
     tile_rows = _TILE_ELEMENTS // tile_channels
-    _pack_kernel[(triton.cdiv(samples * height * width, tile_rows) * triton.cdiv(channels, tile_channels),)](
+    _pack_kernel.run(
         tensor,
         packed,
         samples,
@@ -83,5 +85,7 @@ def pack(tensor: Tensor, dependent: bool, padding: tuple[int, int] = (0, 0), tf3
         INDEX=index_type(tensor, packed),
         DEPENDENT=dependent,
         launch_pdl=dependent,
+        grid=(triton.cdiv(samples * height * width, tile_rows) * triton.cdiv(channels, tile_channels),),
+        warmup=warmup,
     )
     return packed

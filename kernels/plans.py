@@ -26,7 +26,7 @@ class Plan(NamedTuple):
     descriptors: bool = False  # operands arrive through Hopper's tensor memory accelerator
     programs: int = 0  # if set, this many stay resident and take tiles in turn
     registers: int | None = None  # a cap for each thread
-    tf32: bool = False
+    tf32: bool = False  # PyTorch's settings allow it
     repack: bool = False  # a first kernel rewrites the weights: rounded to TF32, or depthwise tap by tap
     dependent: bool = False  # the launch overlaps the end of the previous kernel (Hopper and later)
 
@@ -111,7 +111,7 @@ def candidates(problem: Problem, device: Device) -> list[Plan]:
             plans = [_pooled(plan, problem) for plan in likeliest] + plans
     elif problem.family == "depthwise":
         plans = _depthwise_tiles(problem, device)
-    plans = [plan._replace(dependent=device.capability >= 90) for plan in plans]
+    plans = [plan._replace(tf32=problem.tf32, dependent=device.capability >= 90) for plan in plans]
     return [*dict.fromkeys(plans), LIBRARY]
 
 
@@ -208,17 +208,19 @@ def _fitted(plan: Plan, problem: Problem, device: Device) -> Plan:
     depth = _cover(problem.depth, plan.depth)
     while _SMALLEST_DOT < depth < problem.depth and -problem.depth % depth > problem.depth // 4:
         depth //= 2
-    # One stage's worth is left for the tail's changes of layout.
-    stages = min(plan.stages, device.shared_bytes // ((rows + channels) * depth * problem.element_size) - 1)
-    plan = plan._replace(rows=rows, channels=channels, depth=depth, stages=max(stages, 2), tf32=problem.tf32)
+    # A stage's worth is left for the tail's changes of layout. Before Hopper, Triton holds one stage less.
+    room = device.shared_bytes // ((rows + channels) * depth * problem.element_size) - (
+        device.capability >= 90
+    )
+    plan = plan._replace(rows=rows, channels=channels, depth=depth, stages=max(2, min(plan.stages, room)))
     if device.capability == 90 and (rows, channels, plan.warps) == (128, 128, 8):
         plan = plan._replace(
             registers=128
         )  # it needs about that many, and one more would halve the residents
-    # Triton takes a reshaped left operand through registers, but a right one straight from shared memory.
-    return plan._replace(
-        transposed=plan.descriptors and plan.box != _NO_BOX and channels >= 64 and not plan.tf32
-    )
+    # Triton takes a box through registers as the left operand, but not as the right one. With eight warps,
+    # each thread is also spared the normalisation of 32 channels. TF32 inputs must be rounded in registers.
+    gains = plan.box != _NO_BOX or plan.warps == 8
+    return plan._replace(transposed=plan.descriptors and gains and channels >= 64 and not problem.tf32)
 
 
 def _depthwise_tiles(problem: Problem, device: Device) -> list[Plan]:

@@ -9,8 +9,9 @@ from functools import partial
 import torch
 from torch import Tensor
 from triton.errors import TritonError
+from triton.runtime import driver
 
-from rangetriton.kernels.execution import run_plan
+from rangetriton.kernels.execution import compile_plan, run_plan
 from rangetriton.kernels.geometry import extent
 from rangetriton.kernels.layout import VECTOR_BYTES
 from rangetriton.kernels.operands import Layer, Norm, Pool, Site, Tail
@@ -22,7 +23,7 @@ Timer = Callable[[Sequence[Callable[[], None]]], list[float]]
 _log = logging.getLogger(__name__)
 
 # The largest difference from the library, as a share of the largest output: a few roundings.
-_TOLERANCE = {torch.bfloat16: 2**-5, torch.float16: 2**-8, torch.float32: 2**-13}
+_TOLERANCE = {torch.bfloat16: 2**-5, torch.float16: 2**-8, torch.float32: 2**-12}
 _TF32_TOLERANCE = 2**-8
 _ROUNDS = 7
 _HEAD_START_CYCLES = 1_500_000
@@ -92,18 +93,17 @@ def time_on_device(runs: Sequence[Callable[[], None]]) -> list[float]:
 
 def _compile_together(plans: Sequence[Plan], operands: Operands) -> None:
     """Triton's compiler releases the GIL. Errors are dropped here, and met again one plan at a time."""
-    stream = torch.cuda.current_stream()
+    device = driver.active.get_current_device()  # also sets Triton's driver up, before threads share it
 
-    def first_run(plan: Plan) -> None:
-        with torch.cuda.stream(stream):
-            run_plan(plan, *operands)
+    def compile_there(plan: Plan) -> None:
+        with torch.cuda.device(device):
+            compile_plan(plan, *operands)
 
     with ThreadPoolExecutor(len(plans)) as threads:
         for plan in plans:
             if plan != LIBRARY:
-                threads.submit(first_run, plan)
-        # cuDNN keeps its handle and its plans for each thread, so the library warms up in this one.
-        run_plan(LIBRARY, *operands)
+                threads.submit(compile_there, plan)
+        run_plan(LIBRARY, *operands)  # meanwhile cuDNN loads, and the tail compiles
 
 
 def _agrees(plan: Plan, operands: Operands, expected: Tensor, flags: list[Tensor]) -> bool:

@@ -1,6 +1,8 @@
 """Layers for the tests of the convolution kernels, and their comparison with the portable chain."""
 
+import pytest
 import torch
+import triton
 
 from rangetriton.kernels.execution import run_plan
 from rangetriton.kernels.geometry import sweep_of
@@ -59,6 +61,8 @@ def flags_of(tail, pool):
 
 def both(device, plan, x, layer, tail=Tail(), pool=None, out_layout="channels_last"):  # noqa: B008
     """Our output and the portable one, whose flags are equal. Without a plan, `run_layer` chooses."""
+    if plan and plan.programs and str(device) == "cpu" and triton.__version__.startswith("3.6"):
+        pytest.skip("Triton 3.6's interpreter cannot loop between run-time bounds")
     ours = [moved(operand, device) for operand in (x, layer, tail, pool)]
     oracle = [moved(operand, "cpu") for operand in (x, layer, tail, pool)]
     expected = portable_chain(*oracle)

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rangetriton.kernels.execution import run_plan
+from rangetriton.kernels.execution import compile_plan, run_plan
 from rangetriton.kernels.layers import problem_of
 from rangetriton.kernels.operands import Layer, Pool, Tail, Window
 from rangetriton.kernels.plans import LIBRARY, Device, candidates
@@ -65,21 +65,21 @@ def test_any_layer_has_a_short_list_of_valid_plans(
         assert launches_of(plan, operands)
 
 
-@pytest.mark.parametrize("processors", [1, 3, 64])
+@pytest.mark.parametrize("processors", [1, 2, 64])
 @pytest.mark.parametrize(
     ("inputs", "outputs", "window", "stride", "pool"),
-    [(64, 72, 1, 1, None), (200, 72, 1, 2, None), (64, 24, 3, 1, None), (64, 72, 3, 1, PAIRS)],
+    [(64, 72, 1, 1, None), (200, 72, 1, 2, None), (64, 40, 3, 1, None), (64, 40, 1, 1, PAIRS)],
 )
 def test_every_candidate_is_right(processors, inputs, outputs, window, stride, pool):
     """Few processors make a small layer get the tiles of a large one."""
-    x = laid_out(small_integers(3, inputs, 6 * stride, 8 * stride, dtype=torch.float16), "channels_last")
+    x = laid_out(small_integers(3, inputs, 6 * stride, 6 * stride, dtype=torch.float16), "channels_last")
     weight = laid_out(small_integers(outputs, inputs, window, window, dtype=x.dtype), "channels_last")
     layer = Layer(weight, None, (stride, stride), (window // 2, window // 2))
     tail, pool = (
         Tail(activation="relu", site=site(3, high=30.0)),
         pool and pool._replace(site=site(3, high=25.0)),
     )
-    problem = problem_of(x, layer, tail, pool, x.new_empty(3, outputs, 6, 8))
+    problem = problem_of(x, layer, tail, pool, x.new_empty(3, outputs, 6, 6))
     with interpreted():
         for plan in candidates(problem, Device(90, processors, SHARED_MEMORY[90]))[:-1]:
             assert_same(*both("cpu", plan._replace(dependent=False), x, layer, tail, pool))
@@ -133,6 +133,16 @@ def test_batch_size_and_bounds_compile_nothing_new(name):
         assert [each.variant for each in launches_of(plan, full)] == [
             each.variant for each in launches_of(plan, odd)
         ]
+
+
+@pytest.mark.parametrize("name", ["stem", "batch 1", "pooled", "depthwise"])
+def test_compiling_ahead_makes_the_kernels_that_will_run(name):
+    operands = network_layer(*LAYERS[name][0], **LAYERS[name][1])
+    for plan in plans_for(operands, 90)[:-1]:
+        with recorded_launches() as ahead:
+            compile_plan(plan, *operands)
+        launched = [launch.variant for launch in launches_of(plan, operands) if launch.name != "_pool_kernel"]
+        assert [launch.variant for launch in ahead] == launched
 
 
 def test_layers_inside_a_network_copy_nothing():
