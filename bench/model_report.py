@@ -1,0 +1,182 @@
+"""Tables and a chart from the whole-model results, each ratio beside its target."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from bench.model_cases import Case
+from bench.timing import markdown_table
+
+Results = list[tuple[Case, dict[str, Any]]]
+
+
+def _label(case: Case) -> str:
+    unusual = [f"{case.pixels} px"] * (case.pixels != 224) + [case.layout] * (case.layout != "NHWC")
+    return ", ".join([case.model, case.dtype, f"batch {case.batch}", *unusual])
+
+
+def _against(value: float, target: float | None, at_most: bool = False, unit: str = "×") -> str:
+    text = f"{value:.2f}{unit}"
+    if target is None:
+        return text
+    met = value <= target if at_most else value >= target
+    return f"{text} ({'≤' if at_most else '≥'} {target:.3g}: {'met' if met else '**missed**'})"
+
+
+def _milliseconds(seconds: float | None) -> str:
+    return "–" if seconds is None else f"{seconds * 1e3:.{3 if seconds < 0.01 else 1}f}"
+
+
+def _best_compiled(seconds: dict[str, float]) -> float:
+    return min(seconds[name] for name in ("compiled", "autotuned") if name in seconds)
+
+
+def _wanted_speedup(case: Case, device: str) -> float:
+    if device == "cpu":
+        return 1 / 1.1
+    if case.is_headline:
+        return 1.4
+    if (case.part, case.model, case.dtype) == ("models", "resnet50", "float32"):
+        return 1.2
+    return 1 / 1.03 if case.part == "others" else 1.0
+
+
+def _speed(results: Results, device: str) -> str:
+    by_hand = any("by_hand" in result["seconds"] for _, result in results)
+    header = ["Milliseconds", "Eager", "`torch.compile`", "Ours", "Speed-up over `torch.compile`"]
+    rows = []
+    for case, result in results:
+        seconds, compiled = result["seconds"], _best_compiled(result["seconds"])
+        row = [_label(case), *map(_milliseconds, (seconds["eager"], compiled, seconds["ours"]))]
+        row.append(_against(compiled / seconds["ours"], _wanted_speedup(case, device)))
+        if by_hand:
+            speedup = _against(seconds["by_hand"] / seconds["ours"], 2 if case.is_headline else None)
+            row += [_milliseconds(seconds["by_hand"]), speedup]
+        rows.append(row)
+    return markdown_table(header + ["By hand", "Speed-up over by hand"] * by_hand, rows)
+
+
+def _costs(results: Results, device: str) -> str:
+    header = ["", "Eager's error", "Our error"]
+    header += ["Our peak MiB", "Of `torch.compile`'s", "Time over a plain graph's"] * (device == "cuda")
+    rows = []
+    for case, result in results:
+        row = [_label(case), *(f"{result['errors'][name]:.1e}" for name in ("eager", "ours"))]
+        if device == "cuda":
+            memory, seconds = result["bytes"], result["seconds"]
+            row += [f"{memory['ours'] / 2**20:,.0f}", _against(memory["ours"] / memory["compiled"], 1, True)]
+            row.append(_against(seconds["ours"] / seconds["graph"], None))
+        rows.append(row)
+    return markdown_table(header, rows)
+
+
+def _map_rules(results: Results, device: str) -> str:
+    rules, rows = ("fmap_rescale", "fmap_avg"), []
+    for case, result in results:
+        seconds, target = result["seconds"], 1.35 if case.batch == 1 else 1.1
+        rows.append(
+            [_label(case), *(_against(seconds[rule] / seconds["ours"], target, True) for rule in rules)]
+        )
+    return markdown_table(["Time over Clipper's", *(f"`{rule}`" for rule in rules)], rows)
+
+
+def _first_calls(results: Results, device: str) -> str:
+    limits = {"cold": 90, "warm": 20}
+    rows = [
+        [_label(case), *(_against(result[cache], limit, True, " s") for cache, limit in limits.items())]
+        for case, result in results
+    ]
+    return markdown_table(["", "Cold caches", "Warm caches"], rows)
+
+
+def _layers(results: Results, device: str) -> str:
+    times = ("memory", "arithmetic", "library", "ours")
+    header = [
+        "Layer",
+        "Calls",
+        "Choice",
+        "Memory floor",
+        "Arithmetic floor",
+        "Library + tail",
+        "Ours",
+        "Lost in all",
+    ]
+    tables = []
+    for case, result in results:
+        layers = result["layers"]
+        lost = {
+            name: row["calls"] * (row["ours"] - max(row["memory"], row["arithmetic"]))
+            for name, row in layers.items()
+        }
+        total = sum(row["calls"] * row["ours"] for row in layers.values())
+        rows = []
+        for name in sorted(layers, key=lost.__getitem__, reverse=True):
+            microseconds = [
+                f"{1e6 * seconds:,.1f}" for seconds in (*map(layers[name].get, times), lost[name])
+            ]
+            rows.append([name, layers[name]["calls"], layers[name]["choice"], *microseconds])
+        tables.append(
+            f"{_label(case)}: the layers take {_milliseconds(total)} ms and their floors "
+            f"{_milliseconds(total - sum(lost.values()))} ms, "
+            f"at a measured {result['bandwidth'] / 1e9:,.0f} GB/s "
+            f"and {result['rate'] / 1e12:,.0f} TFLOP/s. Microseconds:\n\n{markdown_table(header, rows)}"
+        )
+    return "\n\n".join(tables)
+
+
+_SECTIONS: list[tuple[str, Callable[[Results, str], str], Callable[[Case, dict[str, Any]], bool]]] = [
+    ("Speed", _speed, lambda case, _: case.part == "models"),
+    ("Other architectures", _speed, lambda case, _: case.part == "others"),
+    ("Shapes that no tile was made for", _speed, lambda case, _: case.part == "sweep"),
+    ("The map rules", _map_rules, lambda _, result: "fmap_avg" in result.get("seconds", ())),
+    ("Accuracy and overheads", _costs, lambda _, result: "errors" in result),
+    ("First call", _first_calls, lambda _, result: "cold" in result),
+    ("Layer by layer", _layers, lambda _, result: "layers" in result),
+]
+
+
+def tables(results: Results, device: str) -> str:
+    failures = [
+        f"- {_label(case)} **failed**: `{result['failure']}`"
+        for case, result in results
+        if "failure" in result
+    ]
+    sections = ["\n".join(failures)] if failures else []
+    for title, render, belongs in _SECTIONS:
+        if chosen := [
+            (case, result) for case, result in results if "failure" not in result and belongs(case, result)
+        ]:
+            sections.append(f"### {title}\n\n{render(chosen, device)}")
+    return "\n\n".join(sections)
+
+
+def draw_chart(results: Results, hardware: str, file: Path) -> bool:
+    """Speed relative to unprotected `torch.compile`. False if there is nothing to draw."""
+    from matplotlib.figure import Figure
+
+    timed = [
+        (case, result["seconds"]) for case, result in results if case.part == "models" and "seconds" in result
+    ]
+    if not timed:
+        return False
+    series = {"ours": ("rangetriton", "#0b6e99"), "by_hand": ("Protection by hand, compiled", "#b5b5b5")}
+    series = {name: style for name, style in series.items() if name in timed[0][1]}
+    figure = Figure(figsize=(8, 1.6 + 0.2 * len(timed) * len(series)), layout="constrained")
+    axes, height = figure.subplots(), 0.8 / len(series)
+    for number, (name, (label, colour)) in enumerate(series.items()):
+        places = [row - 0.4 + (number + 0.5) * height for row in range(len(timed))]
+        speeds = [_best_compiled(seconds) / seconds[name] for _, seconds in timed]
+        axes.bar_label(
+            axes.barh(places, speeds, height, label=label, color=colour), fmt="%.2f×", padding=2, size=8
+        )
+    axes.axvline(1, color="black", linewidth=0.8, zorder=0)
+    axes.set_yticks(range(len(timed)), [_label(case) for case, _ in timed], size=9)
+    axes.set(
+        xlabel="Speed relative to unprotected torch.compile (higher is faster)", ylim=(len(timed) - 0.4, -0.6)
+    )
+    axes.set_title(hardware, size=9)
+    axes.margins(x=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    figure.savefig(file)
+    return True
