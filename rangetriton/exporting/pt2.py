@@ -10,7 +10,7 @@ from torch import Tensor
 from rangetriton import trees
 from rangetriton.exporting.standalone import Subject
 from rangetriton.exporting.verification import Runner
-from rangetriton.ops.compiler import _OPTIONS
+from rangetriton.ops.compiler import INDUCTOR_OPTIONS
 
 
 def write_archive(subject: Subject, path: Path, description: str) -> Runner:
@@ -24,7 +24,7 @@ def write_archive(subject: Subject, path: Path, description: str) -> Runner:
 
 
 def write_package(subject: Subject, path: Path, description: str) -> Runner:
-    options = {**_OPTIONS, "aot_inductor.metadata": {"rangetriton": description}}
+    options = {**INDUCTOR_OPTIONS, "aot_inductor.metadata": {"rangetriton": description}}
     torch._inductor.aoti_compile_and_package(
         subject.trace(), package_path=str(path), inductor_configs=options
     )

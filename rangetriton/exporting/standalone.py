@@ -8,10 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from rangetriton import trees
+from rangetriton.errors import RangetritonError
 from rangetriton.graph.copies import owned_copy
 from rangetriton.runtime import tracing
 from rangetriton.runtime.executor import Call, Executor
 from rangetriton.runtime.status import Status
+
+_LARGEST_BATCH = 2**12  # libraries for GPUs set limits of their own above this
 
 
 class Subject:
@@ -41,7 +44,12 @@ class Subject:
         for x in itertools.compress(inputs, self.varying):
             shapes[x] = {0: torch.export.Dim.DYNAMIC(min=1)}
         args, kwargs = (tuple(inputs), {}) if flat else self.plain_arguments(inputs)
-        return torch.export.export(_Standalone(self, flat), args, kwargs, dynamic_shapes=shapes, strict=False)
+        module = _Standalone(self, flat)
+        program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+        # Only an archive would enforce such a limit.
+        if any(sizes.upper < _LARGEST_BATCH for sizes in program.range_constraints.values()):
+            raise RangetritonError("The model runs other code for larger batches. Pass dynamic_batch=False.")
+        return program
 
 
 class _Standalone(nn.Module):

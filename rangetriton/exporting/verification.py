@@ -32,15 +32,16 @@ def with_scaled_bounds(executor: Executor, factor: float) -> Executor:
 def verify(subject: Subject, run: Runner) -> bool:
     """Raise if the file differs from the oracle. True if some finite sample was out of bounds."""
     rounding = _rounding(subject)
-    # Rounding can take a value across a bound, and a rule then changes it a lot. Oracles with slightly
-    # narrower and wider bounds show how much of a difference that can explain.
-    oracles = [with_scaled_bounds(subject.executor, factor) for factor in (1, 1 - rounding, 1 + rounding)]
     restricted = False
     for probe, inputs in _probes(subject):
-        outcomes = (oracle.execute(subject.call(inputs), subject.rule, subject.spoil) for oracle in oracles)
-        expected = [[x.cpu() for x in (*outcome.tensors, *outcome.status)] for outcome in outcomes]
+        expected = [_oracle(subject, inputs, subject.rule, nudge) for nudge in (0, rounding, -rounding)]
         actual = [x.cpu() for x in run([x.clone() for x in inputs])]
-        if difference := _difference(actual, expected, rounding):
+        difference = _difference(actual, expected, rounding)
+        if not difference and _is_unprotected(
+            actual, expected, _oracle(subject, inputs, "monitor"), rounding
+        ):
+            difference = "its outputs are the unprotected model's"
+        if difference:
             hint = " Pass dynamic_batch=False." if probe == "a batch of one" and any(subject.varying) else ""
             raise RangetritonError(
                 f"Nothing was written: on {probe}, the export differs from the protected module ({difference})."
@@ -49,6 +50,17 @@ def verify(subject: Subject, run: Runner) -> bool:
         status = Status(*expected[0][-3:])
         restricted |= bool((status.out_of_bounds & ~status.non_finite).any())
     return restricted
+
+
+def _oracle(subject: Subject, inputs: list[Tensor], rule: str, nudge: float = 0) -> list[Tensor]:
+    """A `nudge` of the bounds and the inputs shows how much of a difference rounding can explain.
+
+    Deep networks amplify it, and it can take a value across a bound, where a rule changes that value a lot.
+    """
+    executor = with_scaled_bounds(subject.executor, 1 - nudge)
+    nudged = [x * (1 + nudge / 4) if x.is_floating_point() else x for x in inputs]
+    outcome = executor.execute(subject.call(nudged), rule, subject.spoil)
+    return [x.cpu() for x in (*outcome.tensors, *outcome.status)]
 
 
 def _rounding(subject: Subject) -> float:
@@ -92,7 +104,7 @@ def _probes(subject: Subject) -> Iterator[tuple[str, list[Tensor]]]:
 
 
 def _difference(actual: list[Tensor], expected: list[list[Tensor]], rounding: float) -> str | None:
-    """`expected` holds the oracle's result, then those under slightly other bounds."""
+    """`expected` holds the oracle's result, then its nudged ones."""
     if [(x.shape, x.dtype) for x in actual] != [(x.shape, x.dtype) for x in expected[0]]:
         return "in the shapes or dtypes of its results"
     results = [(x, others) for x, *others in zip(actual, *expected, strict=True)]
@@ -106,6 +118,16 @@ def _difference(actual: list[Tensor], expected: list[list[Tensor]], rounding: fl
         if error > 4 * (rounding + max(_distance(other, exact) for other in others)):
             return f"output {index} is off by {error:.1e} of its size"
     return None
+
+
+def _is_unprotected(
+    actual: list[Tensor], expected: list[list[Tensor]], unprotected: list[Tensor], rounding: float
+) -> bool:
+    """This still tells where rounding explains so much that `_difference` can't, as in 16 bits."""
+    return any(
+        4 * (rounding + _distance(x, bare)) < min(_distance(other, bare) for other in others)
+        for x, bare, *others in zip(actual[:-3], unprotected, *expected, strict=False)
+    )
 
 
 def _is_among(x: Tensor, candidates: Sequence[Tensor], between: bool = False) -> bool:

@@ -14,7 +14,7 @@ from rangetriton.exporting.onnx_file import write_onnx
 from rangetriton.exporting.pt2 import write_archive, write_package
 from rangetriton.exporting.standalone import Subject
 from rangetriton.exporting.verification import Runner, verify, with_scaled_bounds
-from rangetriton.graph.capture import TRACING, _quiet
+from rangetriton.graph.capture import TRACING, quiet
 from rangetriton.runtime.executor import Call
 from rangetriton.runtime.protected import Protected
 
@@ -103,7 +103,7 @@ def _write_verified(subject: Subject, format: str, path: Path, description: str)
     if not all(isinstance(x, torch.Tensor) for x in subject.healthy.tensors):
         raise RangetritonError("The model returns a size. An export can only return tensors.")
     try:
-        with _quiet():
+        with quiet():
             return verify(subject, _WRITERS[format][1](subject, path, description))
     except RangetritonError:
         raise

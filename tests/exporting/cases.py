@@ -1,5 +1,6 @@
 """Models, inputs and comparisons that the export tests share."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -37,9 +38,13 @@ def images(count=4):
     return torch.randn(count, 3, 8, 6, generator=torch.Generator().manual_seed(count))
 
 
+@functools.cache
+def _bounds(per_channel):
+    return rt.calibrate(network(), images(64), per_channel=per_channel)
+
+
 def protected(rule="clipper", per_channel=False, make=rt.protect, **options):
-    model = network()
-    return make(model, rt.calibrate(model, images(64), per_channel=per_channel), rule, **options)
+    return make(network(), _bounds(per_channel), rule, **options)
 
 
 def mixed_batch():

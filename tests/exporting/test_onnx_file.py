@@ -41,6 +41,16 @@ def test_corrupted_float16_module(tmp_path):
     assert_same((result, status), module, x, tolerance=4e-3)
 
 
+def test_float16_overflow_is_non_finite(tmp_path):
+    model = nn.Sequential(nn.Conv2d(1, 1, 1, bias=False), nn.ReLU()).eval().half()
+    nn.init.constant_(model[0].weight, 700)
+    x = torch.ones(2, 1, 2, 2).half()
+    module = rt.protect(model, rt.calibrate(model, x))
+    path = rt.export(module, tmp_path / "model.onnx", x)
+    x = torch.tensor([1, 90, 100, -100]).reshape(4, 1, 1, 1).repeat(1, 1, 2, 2).half()
+    assert assert_same(run_onnx(path, x), module, x).non_finite.tolist() == [False, False, True, True]
+
+
 def test_names_operators_and_description(tmp_path):
     def forward(self, tokens, *, extra):
         logits = self.head(self.embedding(tokens).mean(1) + extra["shift"])

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import rangetriton as rt
+from rangetriton.exporting import verification
 from rangetriton.runtime import tracing
 from rangetriton.runtime.hardening import HardenedRun
 from tests.exporting.cases import assert_same, images, network, protected
@@ -35,15 +36,24 @@ def never_spoil(monkeypatch):
     monkeypatch.setattr(tracing, "conclude", lambda *args: conclude(*args[:-1], False))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("sabotage", [drop_the_rule, use_another_rule, miss_nan, never_spoil])
-def test_a_wrong_export_does_not_replace_the_file(tmp_path, monkeypatch, sabotage):
-    module, x = small()
+def test_a_wrong_export_does_not_replace_the_file(tmp_path, monkeypatch, sabotage, dtype):
+    module, x = (each.to(dtype) for each in small())
     path = tmp_path / "model.pt2"
     path.write_text("earlier")
     sabotage(monkeypatch)
     with pytest.raises(rt.RangetritonError, match="the export differs from the protected module"):
         rt.export(module, path, x)
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "earlier"
+
+
+def test_a_dropped_rule_is_found_whatever_the_tolerance(tmp_path, monkeypatch):
+    module, x = small()
+    drop_the_rule(monkeypatch)
+    monkeypatch.setattr(verification, "_difference", lambda *args: None)
+    with pytest.raises(rt.RangetritonError, match="the unprotected model's"):
+        rt.export(module, tmp_path / "model.pt2", x)
 
 
 def test_the_rule_is_checked_where_no_input_can_leave_the_bounds(tmp_path, monkeypatch):
@@ -61,8 +71,9 @@ def test_the_rule_is_checked_where_no_input_can_leave_the_bounds(tmp_path, monke
     [
         lambda self, x: self.layer(x).reshape(4, 2, 2),
         lambda self, x: self.layer(x) * (2 if x.shape[0] == 1 else 3),
+        lambda self, x: self.layer(x) * (2 if x.shape[0] > 32 else 3),
     ],
-    ids=["fixed", "batch of one differs"],
+    ids=["fixed", "batch of one differs", "large batches differ"],
 )
 def test_models_that_depend_on_the_batch_size(tmp_path, forward):
     module, x = small(forward)
