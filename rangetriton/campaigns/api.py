@@ -42,7 +42,7 @@ def campaign(
 ) -> CampaignResult:
     """Run `trials` trials, 1,000 by default, each on one sample with fresh flips, under every rule.
 
-    With a `precision` or an `upper_limit` for the SDC rates, the campaign stops once it is reached or decided,
+    With a `precision` or an `upper_limit` for the SDC rates, it stops once that is reached or decided,
     and `trials` is a cap. With `out`, trials stream to that folder, and the same call resumes there.
     `progress(stage, done, total)` is told of the stages "samples" and "trials", which interleave.
     """

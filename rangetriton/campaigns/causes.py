@@ -85,7 +85,7 @@ class _Case:
             noise = self.tolerance * healthy.peaks[ours["layer"]]
             is_apart = not abs(new[0] - new[1]) <= noise and any(value == value for value in new)
             if is_apart and math.isclose(*old, rel_tol=self.tolerance, abs_tol=noise):
-                return f"in {ours['layer']}, {old[0]:.8g} became {new[0]:.4g} and {old[1]:.8g} became {new[1]:.4g}"
+                return f"{old[0]:.8g} became {new[0]:.4g}, and {old[1]:.8g} became {new[1]:.4g}"
         return None
 
     def near_tie(self) -> str | None:
@@ -140,7 +140,7 @@ class _Case:
                     == (wanted[0].outcome == "due")
                     != (self.answer.outcome == "due")
                 ):
-                    return f"plain PyTorch gives {self.answer.outcome}, but {answer.outcome} at {factor:g} times the fault"
+                    return f"{self.answer.outcome} becomes {answer.outcome} at {factor:g} times the fault"
         return None
 
     def _scaled(self, factor: float) -> list[Flip]:

@@ -31,6 +31,7 @@ class _Form(NamedTuple):
     """What samples must have in common to share a batch."""
 
     structure: trees.Structure
+    listed: bool
     tensors: tuple[_Stored, ...]
 
 
@@ -66,6 +67,10 @@ class Dataset:
     def close(self) -> None:
         self._file.close()
 
+    def is_listed(self, sample: int) -> bool:
+        """Whether the model takes it in a list. Such samples are called one at a time."""
+        return list(self._forms)[self.forms[sample]].listed
+
     def call(self, chosen: Sequence[int] | np.ndarray) -> Call:
         """The arguments for samples of one form, as one batch on their device."""
         form = list(self._forms)[self.forms[chosen[0]]]
@@ -100,7 +105,7 @@ class Dataset:
                 is_shared = not listed and whole[position].shape[:1] != (batch.size,)
                 shared = hashlib.sha256(content).digest() if is_shared else None
                 stored.append(_Stored(tuple(tensor.shape), tensor.dtype, tensor.device, shared))
-            form = self._forms.setdefault(_Form(structure, tuple(stored)), len(self._forms))
+            form = self._forms.setdefault(_Form(structure, listed, tuple(stored)), len(self._forms))
             records.append((form, offset, int.from_bytes(digest.digest()[:8], "little", signed=True)))
         return records
 

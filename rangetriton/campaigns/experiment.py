@@ -147,7 +147,7 @@ class Experiment:
         return [self.explain(head, repeated[i]) for i, head in enumerate(heads)]
 
     def replay(self, result: CampaignResult, trial: int, rule: str | None = None) -> Replay:
-        """Run one trial alone, under `rule` or the campaign's first. Its sample may be anywhere in the data."""
+        """Run one trial alone, under `rule` or the campaign's first. The data may be in any order."""
         self._require_own(result, data=False)
         row = result.row(whole_number("trial", trial, 0, MOST_TRIALS), rule or result.rules[0])
         digest = result.samples["digest"].to_numpy()[result.samples["sample"].to_numpy() == row["sample"]]
@@ -227,7 +227,7 @@ class Experiment:
             )
         labels = dataset.labels if is_classifier else None
         tensors = [*model.parameters(), *model.buffers()]
-        layout = repr([(name, type(module).__name__) for name, module in model.named_modules()])
+        layout = re.sub(r" at 0x\w+", "", repr(model))
         return Subject(
             model=_digest(layout.encode(), *map(bytes_of, tensors)),
             bounds=_digest(repr(self.bounds.sites).encode(), bytes_of(self._executor.limits)),

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rangetriton.errors import RangetritonError
 
-# These Hugging Face detectors score by softmax, with a last class for "no object". The later ones use sigmoids.
+# These Hugging Face detectors score by softmax, with a last class for "no object". Later ones use sigmoids.
 _SOFTMAX_DETECTORS = ("Detr", "Yolos", "TableTransformer")
 
 
@@ -64,7 +64,7 @@ class Top1:
 
 @dataclass(frozen=True)
 class ChangedPixels:
-    """For segmenters: wrong if more than `share` of the pixels change class. One channel is a binary logit."""
+    """Wrong if more than `share` of a segmenter's pixels change class. One channel is a binary logit."""
 
     share: float = 0.01
 
@@ -115,7 +115,7 @@ class Detections:
             samples = list(zip(box_convert(centred.float(), "cxcywh", "xyxy"), labels, scores, strict=True))
         else:
             raise RangetritonError(
-                "Detections needs a dict of boxes, labels and scores per sample, or `logits` and `pred_boxes`."
+                "Detections needs boxes, labels and scores for each sample, or `logits` and `pred_boxes`."
             )
         return [
             (boxes[scores >= self.score].double().cpu(), labels[scores >= self.score].cpu())
@@ -160,8 +160,9 @@ def judge_for(output: Any) -> Judge:
         return ChangedPixels()
     shape = f" of shape {tuple(output.shape)}" if isinstance(output, Tensor) else ""
     raise RangetritonError(
-        f"The model returns a {type(output).__name__}{shape}, which is not class scores. Pass judge=ChangedPixels(), "
-        "judge=Detections() or a function of (output, fault-free output) that is true for each wrong sample."
+        f"The model returns a {type(output).__name__}{shape}, which is not class scores. "
+        "Pass judge=ChangedPixels(), judge=Detections(), or a function of (output, fault-free output) "
+        "that is true for each wrong sample."
     )
 
 
@@ -180,7 +181,7 @@ def verdict_of(judge: Judge, output: Any, fault_free: Any, samples: int) -> Verd
 
 
 def describe(judge: Any) -> str:
-    """A name that changes with the judge's code and plain settings, so that a folder can refuse another judge."""
+    """A name that changes with the judge's code and plain settings, so that a folder can refuse another."""
     if isinstance(judge, Top1 | ChangedPixels | Detections):
         return repr(judge)
     name = getattr(judge, "__qualname__", type(judge).__qualname__)

@@ -31,6 +31,7 @@ class Injecting(Run):
     hits: Mapping[tuple[str, int], Hits]
     notes: list[Note]
     size: Callable[[int], int]
+    apart = False  # keeps layers with the library, which needs no tuning for odd shapes
 
     def layer(self, row: int, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         layer = self.layers[row]
@@ -44,7 +45,7 @@ class Injecting(Run):
         return output
 
     def chain(self, row: int, args: Sequence[Any]) -> Tensor:
-        if ("weight", row) not in self.hits and ("neuron", row) not in self.hits:
+        if not self.apart and ("weight", row) not in self.hits and ("neuron", row) not in self.hits:
             return run_chain(*args)
         # The table records flipped values, which a fused layer never stores. So the layer runs apart.
         x, weight, bias, *operands, spec = args

@@ -27,7 +27,7 @@ class Baseline:
 
 
 class Trials(NamedTuple):
-    """Trials on one baseline, on the host. `row` is each one's sample there; the rest has an entry per flip."""
+    """Trials on one baseline. `row` is each one's sample there; the rest has an entry per flip."""
 
     row: np.ndarray
     owner: np.ndarray  # the flip's trial, in rising order
@@ -64,7 +64,7 @@ class Trials(NamedTuple):
 
 @dataclass
 class Outcomes:
-    """Arrays of [trial, rule], but `old` and `new` are [flip, rule]. They start as those of a harmless trial."""
+    """Arrays of [trial, rule], but `old` and `new` are [flip, rule]."""
 
     flags: np.ndarray
     first_site: np.ndarray

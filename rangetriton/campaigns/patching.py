@@ -22,9 +22,9 @@ def patch_(
     element: np.ndarray,
     new: Tensor,
 ) -> None:
-    """Redo the part of `output` that changes where sample `row` has the value `new` in the weight's `element`.
+    """Redo the part of `output` that changes where sample `row` has `new` in the weight's `element`.
 
-    `given` holds the layer's arguments by name. Samples lie along the first axis of its input and of `output`.
+    `given` holds the layer's arguments by name. Its input and `output` have the samples along axis 0.
     """
     x, weight = given["input"], given["weight"]
     is_linear = "stride" not in given

@@ -138,6 +138,7 @@ class CampaignResult(Mapping[str, Rates]):
 
     def head(self, trials: int) -> "CampaignResult":
         """The result of the first `trials` trials alone."""
+        trials = min(trials, self.trial_count)
         kept = [rows.filter(pc.less(rows["trial"], trials)) for rows in self.scan()]
         table = pa.Table.from_batches(kept, formats.TRIAL_SCHEMA).sort_by("trial")
         settings = replace(self.manifest.settings, trials=trials, precision=None, upper_limit=None)

@@ -38,7 +38,7 @@ class Place:
 
 
 class Draw(NamedTuple):
-    """Flips, sorted by trial. `owner` counts the trials that were asked for; `element` is a flat logical index."""
+    """Flips, by `owner`: the position of their trial among those asked for. `element` is a flat index."""
 
     owner: Tensor
     place: Tensor
@@ -65,7 +65,7 @@ def random_integers(seed: int, stream: str, trials: Tensor, count: int) -> Tenso
 
 
 def first_choices(seed: int, trials: np.ndarray, samples: int) -> np.ndarray:
-    """The sample that each trial takes if it is eligible, so that trials can run before all samples are known."""
+    """The sample that each trial takes if it is eligible: trials can run before all samples are judged."""
     return random_integers(seed, "sample", torch.from_numpy(trials), 1).numpy()[:, 0] % samples
 
 
@@ -114,7 +114,7 @@ def chosen_places(faults: Faults, places: Sequence[Place]) -> list[int]:
         if not matches:
             names = dict.fromkeys(places[i].layer for i in candidates)
             raise RangetritonError(
-                f"No convolution or linear layer matches {pattern!r}. The layers are: {choices(pattern, names)}."
+                f"No convolution or linear layer matches {pattern!r}. Try: {choices(pattern, names)}."
             )
         chosen |= matches
     if faults.target == "neuron":

@@ -135,7 +135,7 @@ class Schedule:
             self._progress(stage, self._done[stage], self._total[stage])
 
     def _missing(self, start: int, stop: int, count: bool = True) -> np.ndarray:
-        """[active campaign, trial]: which trials have no rows yet. With `count`, the others count as progress."""
+        """[active campaign, trial]: which trials have no rows yet. With `count`, the others are progress."""
 
         def look() -> np.ndarray:
             missing = np.ones((len(self._active), stop - start), bool)
@@ -154,8 +154,8 @@ class Schedule:
         answers = answers_in(self.stores[self._active[0]].healthy(), self.samples)
         if not answers.eligible.any():
             raise RangetritonError(
-                f"Without faults, the model answers none of the {self.samples:,} samples correctly and finitely, "
-                "so there is nothing to corrupt. Check the labels and the preprocessing, or leave the labels out."
+                f"Without faults, the model answers none of the {self.samples:,} samples correctly and "
+                "finitely. Check the labels and the preprocessing, or leave the labels out."
             )
         return answers
 

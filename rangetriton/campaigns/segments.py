@@ -24,6 +24,7 @@ class Segment:
     forward: Callable[[Any, Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
     layers: frozenset[int]
     reads: frozenset[int]  # positions in `fixed`
+    ends: tuple[Node, Node] | None  # the captured nodes that it starts and ends with, if each is one
     carried: list[Tensor]  # fake values
     tensors: list[Tensor]  # those, and of everything that it computes from the samples
 
@@ -99,15 +100,22 @@ class Cutter:
             GraphModule(self._lowered, graph).forward,
             frozenset(node.meta["row"] for node in body if "row" in node.meta),
             frozenset(i for i, node in enumerate(self._fixed) if node in new),
+            (_source(carried[0]), _source(results[0])) if len(carried) == len(results) == 1 else None,
             list(map(_value, carried)),
             [value for value in map(_value, carried + body) if isinstance(value, Tensor)],
         )
 
 
+def _unguarded(node: Node) -> Node:
+    return node.args[1] if node.op == "call_method" and node.target == "guard" else node  # type: ignore[return-value]
+
+
 def _value(node: Node) -> Any:
-    if node.op == "call_method" and node.target == "guard":
-        return _value(node.args[1])  # type: ignore[arg-type]
-    return node.meta.get("val")
+    return _unguarded(node).meta.get("val")
+
+
+def _source(node: Node) -> Node:
+    return _unguarded(node).meta["source"]
 
 
 def _is_size(node: Node) -> bool:

@@ -14,10 +14,11 @@ from rangetriton.axes import Axes
 from rangetriton.campaigns.dataset import Dataset
 from rangetriton.campaigns.injection import Hits, Note
 from rangetriton.campaigns.judges import Judge
+from rangetriton.campaigns.locality import Field, fields_between
 from rangetriton.campaigns.lowering import Engine
 from rangetriton.campaigns.outcomes import Baseline, classes_of
 from rangetriton.campaigns.sampling import Place
-from rangetriton.campaigns.segments import Cutter, is_per_sample
+from rangetriton.campaigns.segments import Cutter, Segment, is_per_sample
 from rangetriton.errors import CaptureError
 from rangetriton.graph import vocabulary as ops
 from rangetriton.graph.capture import evaluate
@@ -40,14 +41,14 @@ class Budget(NamedTuple):
     @staticmethod
     def on(device: torch.device) -> "Budget":
         if device.type != "cuda":
-            return Budget(tensor=16 << 20, waiting=256 << 20, baseline=768 << 20, unit=1 << 33)
+            return Budget(tensor=16 << 20, waiting=512 << 20, baseline=768 << 20, unit=1 << 33)
         # Not the free memory, which would make batches, and so roundings, differ from run to run.
         memory = torch.cuda.get_device_properties(device).total_memory
         return Budget(tensor=memory // 40, waiting=memory // 6, baseline=memory // 6, unit=1 << 39)
 
 
 class Layout(NamedTuple):
-    """Between segments a tensor is [samples, elements], in the order of its memory, so rows move as blocks."""
+    """Between segments a tensor is [samples, elements], in memory order, so that rows move as blocks."""
 
     order: tuple[int, ...]
     shape: tuple[int, ...]
@@ -79,9 +80,16 @@ class Reach(NamedTuple):
     rows: list[int]  # the layer calls to patch; none if the trial needs its own copy of the weight
 
 
+class Fields(NamedTuple):
+    """The receptive fields in a segment that can run on crops."""
+
+    result: Field
+    layers: dict[int, Field]  # by row
+
+
 def batchable_fit(region: Region | None, dataset: Dataset, sample: int) -> Fit | None:
     """The whole model's capture, if it takes any number of samples and always knows whose a value is."""
-    if region is None:
+    if region is None or dataset.is_listed(sample):
         return None
     tensors, structure = trees.flatten(dataset.call([sample] * _PROBE))
     try:
@@ -113,14 +121,16 @@ class Stages:
         self.segments, self._sizes = cutter.segments(), cutter.sizes
         self.places = engine.places([(layer, layer.call, fit) for layer in analysis.layers], _PROBE)
         self.reach = [self._reach(place) for place in self.places]
+        self.fields = [*map(self._fields, self.segments[:-1]), None]
         self.layouts: dict[int, list[Layout]] = {}
-        self.budget, most = Budget.on(engine.device), batch_size or _MOST_ROWS
+        self.budget, self._most = Budget.on(engine.device), batch_size or _MOST_ROWS
         self.capacity = [
-            batch_size or _power_of_two(self.budget.tensor / max(map(self._bytes, segment.tensors)), most)
+            batch_size
+            or _power_of_two(self.budget.tensor / max(map(self._bytes, segment.tensors)), self._most)
             for segment in self.segments
         ]
         cached = sum(self._bytes(x) for segment in self.segments for x in segment.carried)
-        self.samples_per_baseline = _power_of_two(self.budget.baseline / cached, most)
+        self.samples_per_baseline = _power_of_two(self.budget.baseline / cached, self._most)
         neurons = sum(place.elements for place in self.places if place.target == "neuron")
         self.trials_per_unit = _power_of_two(self.budget.unit / max(1, neurons), 1 << 15)
         # The graph was traced for two samples or more, and `squeeze` would take away the axis of one.
@@ -132,7 +142,23 @@ class Stages:
         sizes = (capacity // 16, capacity // 4, capacity) if self.engine.device.type == "cuda" else (rows,)
         return max(self._least, next(size for size in sizes if size >= rows))
 
+    def crop_capacity(self, segment: int, crops_per_map: float) -> int:
+        return _power_of_two(self.capacity[segment] * crops_per_map, self._most)
+
+    def padded_crops(self, rows: int) -> int:
+        return 1 << (rows - 1).bit_length() if self.engine.device.type == "cuda" else rows
+
     def execute(
+        self, segment: int, rule: str, fixed: Sequence[Tensor], given: Sequence[Tensor], *flips: Any
+    ) -> tuple[list[Tensor], Tensor]:
+        """`forward`, from and to packed tensors."""
+        results, found = self.forward(
+            segment, rule, fixed, list(map(Layout.unpack, self.layouts[segment], given)), *flips
+        )
+        layouts = self.layouts.setdefault(segment + 1, list(map(Layout.of, results)))
+        return list(map(Layout.pack, layouts, results)), found
+
+    def forward(
         self,
         segment: int,
         rule: str,
@@ -140,20 +166,19 @@ class Stages:
         given: Sequence[Tensor],
         hits: dict[tuple[str, int], Hits],
         notes: list[Note],
+        apart: bool = False,
     ) -> tuple[list[Tensor], Tensor]:
         """The next segment's tensors, and [2, samples]: whether each was non-finite, and its first site."""
         batch = len(given[0])
         run, symbols = self.engine.start(rule, batch, self.analysis), self.fit.symbols | {self._batch: batch}
-        run.hits, run.notes, run.size = hits, notes, lambda i: evaluate(self._sizes[i], symbols)
-        results = self.segments[segment].forward(
-            run, fixed, list(map(Layout.unpack, self.layouts[segment], given))
-        )
+        run.hits, run.notes, run.apart = hits, notes, apart
+        run.size = lambda i: evaluate(self._sizes[i], symbols)
+        results = self.segments[segment].forward(run, fixed, given)
         outputs = results if segment == len(self.segments) - 1 else []
         *_, non_finite, first_site, _ = conclude(
             outputs, [Axes(0, None)] * len(outputs), run.collect(), False
         )
-        layouts = self.layouts.setdefault(segment + 1, list(map(Layout.of, results)))
-        return list(map(Layout.pack, layouts, results)), torch.stack([non_finite, first_site])
+        return results, torch.stack([non_finite, first_site])
 
     def output(self, tensors: Sequence[Tensor]) -> Any:
         unpacked = [x.contiguous() for x in map(Layout.unpack, self.layouts[len(self.segments)], tensors)]
@@ -187,6 +212,14 @@ class Stages:
         """One sample's share of a fake tensor."""
         symbols = self.fit.symbols | {self._batch: 1}
         return max(1, prod(evaluate(size, symbols) for size in value.shape) * value.dtype.itemsize)
+
+    def _fields(self, segment: Segment) -> Fields | None:
+        if segment.ends is None or (found := fields_between(*segment.ends)) is None:
+            return None
+        layers = [self.analysis.layers[row] for row in segment.layers]
+        if not all(layer.node in found and layer.axes == Axes(0, 1) for layer in layers):
+            return None
+        return Fields(found[segment.ends[1]], {layer.row: found[layer.node] for layer in layers})
 
     def _reach(self, place: Place) -> Reach:
         layers = self.analysis.layers

@@ -1,7 +1,7 @@
 """When a campaign ends.
 
-Stopping as soon as an ordinary interval looks good makes it miss more often than it states. So a campaign with
-a goal looks at its results at no more than `LOOKS` trial counts, all fixed in advance, and gives each look an
+Stopping as soon as an ordinary interval looks good makes it miss more often than it states. So a campaign
+with a goal looks at its results at no more than `LOOKS` trial counts, all fixed in advance, and gives each an
 equal share of the 5%. All the looks' intervals then hold at once, whichever one it stops at.
 """
 
@@ -57,7 +57,7 @@ def _trials_without_event(limit: float, alpha: float) -> int:
 
 
 def _trials_at_worst(precision: float, alpha: float, trials: int) -> int:
-    """Enough for a rate of one half, whose interval is the widest; with a little to spare for its neighbours."""
+    """Enough for a rate of one half, whose interval is the widest, with a little to spare."""
     while trials < MOST_TRIALS and _reach(Estimate.of(trials // 2, trials, alpha)) > 0.99 * precision:
         trials = math.ceil(trials * 1.02)
     return trials

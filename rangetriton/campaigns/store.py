@@ -38,38 +38,37 @@ class Store:
         self.folder, self.manifest = folder, manifest
         self._parts = folder / formats.PARTS
         self._lock = filelock.FileLock(self._parts / "lock", timeout=0)
-        self._check()
-        if self.manifest.complete:
+        stored = self._stored()
+        if stored is not None and stored.complete:
+            self.manifest = stored
             return
         try:
             self._parts.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
+            for piece in self._pieces("healthy", 0, np.inf) if stored is None else ():
+                piece.unlink()
             formats.write_document(folder / formats.MANIFEST, "campaign", manifest.to_dict())
         except filelock.Timeout:
             raise RangetritonError(f"Another campaign is running in {folder}.") from None
         except OSError as error:
             raise RangetritonError(f"Cannot write to {folder} ({error}). Choose another folder.") from None
 
-    def _check(self) -> None:
-        if not (self.folder / formats.MANIFEST).exists():
-            for path in (
-                self.folder / formats.TRIALS,
-                self.folder / formats.HEALTHY,
-                *self._parts.glob("*.*"),
-            ):
-                if path.exists():
-                    raise RangetritonError(f"{path} belongs to no campaign here. Choose another folder.")
-            return
-        stored = read_manifest(self.folder)
-        other = mismatch(stored.subject, self.manifest.subject) or mismatch(
-            stored.settings, self.manifest.settings
-        )
-        if other:
+    def _stored(self) -> Manifest | None:
+        """The manifest to go on from. Another campaign that never finished a trial leaves nothing to lose."""
+        folder, wanted = self.folder, self.manifest
+        tables = [folder / formats.TRIALS, folder / formats.HEALTHY, *self._parts.glob("trials-*")]
+        kept = next(filter(Path.exists, tables), None)
+        if not (folder / formats.MANIFEST).exists():
+            if kept is not None:
+                raise RangetritonError(f"{kept} belongs to no campaign here. Choose another folder.")
+            return None
+        stored = read_manifest(folder)
+        other = mismatch(stored.subject, wanted.subject) or mismatch(stored.settings, wanted.settings)
+        if other and kept is not None:
             raise RangetritonError(
-                f"{self.folder} holds a campaign made with {other}. Choose another folder, or delete this one."
+                f"{folder} holds a campaign made with {other}. Choose another folder, or delete this one."
             )
-        if stored.complete:
-            self.manifest = stored
+        return None if other else stored
 
     def close(self) -> None:
         self._lock.release()

@@ -82,7 +82,7 @@ class Routes:
 
 
 class Worker:
-    """With `answers` from the start, it repeats the trials of a campaign that has already judged the samples."""
+    """With `answers` from the start, it repeats trials of a campaign that has already judged the samples."""
 
     def __init__(self, route: Routes, campaigns: Sequence[Settings], answers: Answers | None) -> None:
         self.route, self.dataset, self.engine = route, route.dataset, route.engine

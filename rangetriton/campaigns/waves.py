@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rangetriton.campaigns.cones import Boxes, Cones
 from rangetriton.campaigns.injection import Hits, Note, damaged_copy, masks_of, record
 from rangetriton.campaigns.outcomes import Outcomes, Trials, ranges
 from rangetriton.campaigns.patching import on_device
@@ -25,15 +26,17 @@ _SEGMENTS_TO_VANISH = 2
 
 
 class _Waiting(NamedTuple):
-    """Trials whose tensors are the rows `picks` of `tensors`."""
+    """Trials whose tensors are the rows `picks` of `tensors`, but for what `boxes` holds."""
 
     trials: np.ndarray
     tensors: list[Tensor]
     picks: np.ndarray
+    boxes: Boxes | None = None
 
     def split(self, count: int) -> tuple["_Waiting", "_Waiting"]:
         head, rest = (
-            _Waiting(self.trials[s], self.tensors, self.picks[s]) for s in (np.s_[:count], np.s_[count:])
+            _Waiting(self.trials[s], self.tensors, self.picks[s], self.boxes and self.boxes.part(s))
+            for s in (np.s_[:count], np.s_[count:])
         )
         return head, rest
 
@@ -43,7 +46,12 @@ class Waves(Stages):
         wave = _Wave(self, baseline, trials, rules)
         needs_copy = np.array([not reach.rows for reach in self.reach])[trials.place]
         alone = np.unique(trials.owner[needs_copy])
-        wave.run(np.setdiff1d(np.arange(len(trials.row)), alone), {})
+        together = np.setdiff1d(np.arange(len(trials.row)), alone)
+        # Boxes wait until their segment's turn, each with up to half a tensor.
+        largest = max(tensors[0][0].nbytes for tensors in baseline.tensors)
+        parts = 1 + wave.has_cone[together].sum() * largest // (2 * self.budget.waiting)
+        for part in np.array_split(together, parts):
+            wave.run(part, {})
         for trial in alone:
             flips, damaged = np.flatnonzero(needs_copy & (trials.owner == trial)), {}
             for place, hits in hits_by_place(trials, wave.masks, flips, self.places).items():
@@ -67,16 +75,16 @@ class _Wave:
         self.may_vanish = self.entry == self.end
         np.minimum.at(self.entry, trials.owner, self.first_of_place[trials.place])
         np.maximum.at(self.last, trials.owner, self.last_of_place[trials.place])
+        is_neuron = np.array([place.target == "neuron" for place in stages.places])[trials.place]
+        self.has_cone = self.may_vanish & (np.diff(self.starts) == 1)
+        self.has_cone[trials.owner[~is_neuron]] = False
         self.forked = np.zeros(len(trials.row), bool)
         self.waiting: defaultdict[tuple[int, int], list[_Waiting]] = defaultdict(list)  # by segment and rule
 
     def run(self, chosen: np.ndarray, damaged: dict[str, Tensor]) -> None:
         stages = self.stages
         self.fixed = stages.engine.fixed(stages.region, stages.analysis, damaged) + self.baseline.shared
-        joining = {}
-        for segment in np.setdiff1d(self.entry[chosen], self.end).tolist():
-            own = chosen[self.entry[chosen] == segment]
-            joining[segment, 0] = [_Waiting(own, self.baseline.tensors[segment], self.trials.row[own])]
+        joining = self._joining(chosen)
         while self.waiting or joining:
             key = self._most_pressing() or min([*self.waiting, *joining])
             parts, room = [], stages.capacity[key[0]]
@@ -99,6 +107,22 @@ class _Wave:
             record(self.outcomes, rule, self.notes[rule])
         return self.outcomes
 
+    def _joining(self, chosen: np.ndarray) -> dict[tuple[int, int], list[_Waiting]]:
+        """Trials that wait for their segment on their samples' cached tensors."""
+        cones = Cones(self.stages, self.baseline, self.trials, self.masks, self.fixed)
+        cones.follow(chosen[self.has_cone[chosen]])
+        self.notes[0] += cones.notes
+        chosen = chosen[~cones.followed[chosen]]
+        groups: list[tuple[int, np.ndarray, Boxes | None]] = [(s, b.trials, b) for s, b in cones.grown]
+        for segment in np.setdiff1d(self.entry[chosen], self.end).tolist():
+            groups.append((segment, chosen[self.entry[chosen] == segment], None))
+        joining = defaultdict(list)
+        for segment, own, boxes in groups:
+            joining[segment, 0].append(
+                _Waiting(own, self.baseline.tensors[segment], self.trials.row[own], boxes)
+            )
+        return joining
+
     def _most_pressing(self) -> tuple[int, int] | None:
         """The deepest full batch; else, when memory runs short, the queue that holds the most."""
         rows = {key: sum(len(part.trials) for part in queue) for key, queue in self.waiting.items()}
@@ -112,6 +136,9 @@ class _Wave:
     def _step(self, segment: int, rule: int, parts: list[_Waiting]) -> None:
         trials = np.concatenate([part.trials for part in parts])
         given = _gathered(parts, self.stages.padded(segment, len(trials)))
+        for part, start in zip(parts, np.cumsum([0, *(len(part.trials) for part in parts)]), strict=False):
+            if part.boxes is not None:
+                part.boxes.paste_(self.stages.layouts[segment][0].unpack(given[0][start:]))
         hits = self._hits(segment, trials)
         results, found = self.stages.execute(
             segment, self.rules[rule], self.fixed, given, hits, self.notes[rule]
@@ -177,7 +204,12 @@ def _rows_of(tensors: Sequence[Tensor], rows: np.ndarray) -> list[Tensor]:
 def _gathered(parts: list[_Waiting], size: int) -> list[Tensor]:
     """One batch of `size` rows. The last trial's tensors fill what is spare."""
     first, last = parts[0], parts[-1]
-    if len(parts) == 1 and len(first.picks) == size and (np.diff(first.picks) == 1).all():
+    if (
+        len(parts) == 1
+        and first.boxes is None
+        and len(first.picks) == size
+        and (np.diff(first.picks) == 1).all()
+    ):
         return [x[first.picks[0] :][:size] for x in first.tensors]
     spare = size - sum(len(part.picks) for part in parts)
     parts = [*parts[:-1], last._replace(picks=np.pad(last.picks, (0, spare), mode="edge"))]

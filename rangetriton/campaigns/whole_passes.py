@@ -111,8 +111,8 @@ class WholePasses:
 
 
 def _within(hits: Hits, drawn: tuple[int, ...], shape: tuple[int, ...]) -> Hits:
-    """The flips that still have an element to hit: after an earlier fault, a detector may keep fewer boxes."""
+    """The flips that still have an element to hit: after a fault, a detector may keep fewer boxes."""
     index = np.array(np.unravel_index(hits.element, drawn))
-    kept = (index.T < shape).all(1)
+    kept = (shape > index.T).all(1)
     element = np.ravel_multi_index(tuple(index[:, kept]), np.maximum(shape, 1))
     return Hits(hits.flip[kept], hits.row[kept], np.asarray(element), hits.mask[kept])

@@ -54,7 +54,7 @@ def _is_worth_compiling(channels_last: Tensor, tail: Tail) -> bool:
 
 
 def _as_rows(x: Tensor) -> Tensor:
-    """[positions of all samples, channels]. Not a view, whose base's shape the compiler would specialise on."""
+    """[positions of all samples, channels]. Not a view, whose base the compiler would specialise on."""
     return x.movedim(1, -1).contiguous().view(-1, x.shape[1]).detach()
 
 

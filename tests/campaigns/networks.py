@@ -65,7 +65,7 @@ class Ranks(nn.Module):
 
 
 class Detector(nn.Module):
-    """List in, list of dicts out, with a head that runs twice and a number of boxes that depends on the data."""
+    """List in, list of dicts out, a head that runs twice, and a number of boxes that depends on the data."""
 
     def __init__(self):
         super().__init__()
@@ -88,3 +88,22 @@ def prepared(kind, samples=24, margin=1.5, calibrated=None, dtype=torch.float32)
     torch.manual_seed(0)
     model, images = kind().eval().to(dtype), torch.randn(samples, 3, 8, 8, dtype=dtype)
     return model, images, rt.calibrate(model, images[:calibrated], margin=margin)
+
+
+class Wide(nn.Module):
+    """Large maps behind every kind of window: unpadded, strided, dilated, oblong, and pools that round up."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 4, (4, 3)), nn.SiLU(), nn.MaxPool2d(3, 2, 1, ceil_mode=True))
+        self.narrow, self.dilated = block(4, 3, 1), nn.Conv2d(3, 4, 3, padding=2, dilation=2)
+        self.main, self.shortcut = block(4, 4, stride=(2, 1)), nn.Conv2d(4, 2, 1, stride=(2, 1))
+        self.skipping = nn.Sequential(nn.Conv2d(6, 4, 1, stride=(1, 2)), nn.ReLU(), nn.AvgPool2d(2, 1, 1))
+        self.last, self.head = block(4, 4), nn.Linear(4, 5)
+        self.gain = nn.Parameter(torch.rand(4, 1, 1) + 1)
+
+    def forward(self, x):
+        x = self.stem(x)
+        x = F.relu(x + self.gain * self.dilated(self.narrow(x)))
+        x = self.last(self.skipping(torch.cat([self.main(x), self.shortcut(x)], 1)))
+        return self.head(x.mean((2, 3))), x

@@ -4,6 +4,7 @@ import shutil
 import weakref
 
 import pytest
+import torch
 
 import rangetriton as rt
 from rangetriton.campaigns import CampaignResult, Experiment, Faults, schedule, staging, units
@@ -96,6 +97,14 @@ def test_a_folder_of_another_campaign_is_refused(subject, experiment, labelled, 
     other.head.weight.data[0, 0] += 1e-6
     with pytest.raises(RangetritonError, match="another model"):
         rt.campaign(other, images, bounds, trials=5, out=tmp_path / "1-weight-fault")
+
+
+def test_a_folder_can_be_used_again_once_the_labels_are_fixed(subject, experiment, tmp_path):
+    model, images, bounds = subject
+    with pytest.raises(RangetritonError, match="none of the 24"):
+        rt.campaign(model, (images, torch.full((24,), 9)), bounds, out=tmp_path / "1-weight-fault")
+    (result,) = experiment.run(FAULTS[1:], trials=5, out=tmp_path)
+    assert result.samples["eligible"].to_pylist() == [True] * 48
 
 
 def test_a_folder_in_use_or_with_a_strangers_table_is_refused(experiment, tmp_path):

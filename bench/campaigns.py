@@ -1,0 +1,128 @@
+"""Trials per second beside other fault injectors, and peak memory as a campaign grows.
+
+    python -m bench.campaigns speed     (needs the `peers` extra)
+    python -m bench.campaigns memory
+
+Each rewrites its table for this kind of device in docs/campaigns.md.
+"""
+
+import argparse
+import functools
+import multiprocessing
+import resource
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from itertools import cycle, islice
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+import rangetriton as rt
+from bench.campaign_peers import PEERS
+from bench.timing import DEVICE, DOCS, hardware, interleaved, markdown_table, rewrite_section
+from rangetriton.loading import bundled_photos, load_images, load_model
+
+ON_GPU = DEVICE.type == "cuda"
+# The least speed-up over the fastest peer that the engine aims for, on a GPU and on two CPU cores.
+TARGETS = {("neuron", 1): (5, 2), ("weight", 1): (100, 4), ("neuron", 10): (2, 1), ("weight", 10): (40, 1)}
+ALL_RULES_TARGET = 1.6
+
+
+def prepare(options: argparse.Namespace) -> tuple[nn.Module, Tensor, rt.Bounds]:
+    model = load_model(options.model, device=DEVICE)
+    photos = bundled_photos()[1] if options.data is None else load_images(options.data, model.classes)
+    batches = photos.subset(options.images).batches(model)
+    images = torch.cat([batch if isinstance(batch, Tensor) else batch[0] for batch in batches])
+    return model.module.eval(), images, rt.calibrate(model.module, images)
+
+
+@torch.no_grad()
+def speed(options: argparse.Namespace) -> str:
+    model, images, bounds = prepare(options)
+    experiment, rows, batch = rt.Experiment(model, images, bounds), [], 128 if ON_GPU else 8
+    for (target, count), aims in TARGETS.items():
+        # Peers take a batch for neuron faults and one image for weight faults, so give them fewer of those.
+        some = images[torch.arange(4 * batch if target == "neuron" else batch) % len(images)]
+        ours = functools.partial(experiment.run, [rt.Faults(target, count, layers="conv")])
+        trials = options.trials if count == 1 else max(1, options.trials // 4)
+        calls = {name: (make(model, some, target, count, batch), len(some)) for name, make in PEERS.items()}
+        calls["ours"] = functools.partial(ours, "clipper", trials), trials
+        if count == 1:
+            calls["all rules"] = functools.partial(ours, rt.RULES, trials), trials
+        watches = {name: functools.partial(seconds_of, call) for name, (call, _) in calls.items() if call}
+        for name, (call, _) in calls.items():
+            # A GPU tunes for the batch sizes of the whole call. A CPU needs only a few trials to compile.
+            if call and (ON_GPU or name in PEERS):
+                call()
+        ours("clipper", 16)
+        seconds = interleaved(watches, options.rounds)
+        rate = {name: calls[name][1] / statistics.median(times) for name, times in seconds.items()}
+        gain = rate["ours"] / max(rate.get(name, 0) for name in PEERS)
+        all_rules = f"{rate['ours'] / rate['all rules']:.2f}× ({ALL_RULES_TARGET}×)" if count == 1 else ""
+        figures = [f"{rate[name]:,.1f}" if name in rate else "" for name in (*PEERS, "ours")]
+        rows.append([rt.Faults(target, count), *figures, f"{gain:.1f}× ({aims[not ON_GPU]}×)", all_rules])
+        print(*rows[-1], sep=" | ", flush=True)
+    header = [
+        "Trials per second",
+        *PEERS,
+        "rangetriton",
+        "Speed-up (target)",
+        "Time of all six rules (target)",
+    ]
+    sizes = f"{len(images)} images, {options.trials:,} trials of one fault and a quarter as many of ten"
+    return f"{markdown_table(header, rows)}\n\n`{options.model}`, float32, {sizes}; {hardware()}."
+
+
+def seconds_of(call: Callable[[], object]) -> float:
+    """By the clock: each call ends with its answers on the host, and the host's work counts."""
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def peak_memory(options: argparse.Namespace, images: int, trials: int) -> int:
+    """In a process of its own, on an iterator of noisy copies of the photos."""
+    model, photos, bounds = prepare(options)
+
+    def batches() -> Iterator[Tensor]:
+        for photo in islice(cycle(photos.split(1)), images):
+            yield photo + 0.01 * torch.randn_like(photo)
+
+    with tempfile.TemporaryDirectory() as folder:
+        rt.campaign(model, batches(), bounds, trials=trials, out=folder)
+    if ON_GPU:
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+
+
+def memory(options: argparse.Namespace) -> str:
+    images, trials, rows = 512 if ON_GPU else 64, options.trials, []
+    for sizes in ((images, trials), (10 * images, trials), (images, 10 * trials)):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            peak = process.submit(peak_memory, options, *sizes).result()
+        rows.append([*(f"{size:,}" for size in sizes), f"{peak / 2**30:.2f}"])
+    header = ["Images", "Trials", f"Peak {'GPU' if ON_GPU else 'process'} memory, GiB"]
+    return f"{markdown_table(header, rows)}\n\n`{options.model}`, one weight fault, two rules; {hardware()}."
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("what", choices=("speed", "memory"))
+    parser.add_argument("--model", default="timm/resnet50.tv_in1k")
+    parser.add_argument("--data", type=Path, help="a folder of photos; by default the bundled ones")
+    parser.add_argument("--images", type=int, default=256 if ON_GPU else 8, help="most photos to use")
+    parser.add_argument("--trials", type=int, default=65_536 if ON_GPU else 512)
+    parser.add_argument("--rounds", type=int, default=3 if ON_GPU else 1)
+    parser.add_argument("--page", type=Path, default=DOCS / "campaigns.md")
+    options = parser.parse_args()
+    table = speed(options) if options.what == "speed" else memory(options)
+    print(table)
+    rewrite_section(options.page, f"campaign-{options.what}-{DEVICE.type}", table)
+
+
+if __name__ == "__main__":
+    main()
