@@ -18,7 +18,8 @@ Runner = Callable[[Sequence[Tensor]], list[Tensor]]
 # How far two correct implementations may be apart, relative to a tensor's largest magnitude.
 _ROUNDING = {torch.bfloat16: 2**-5, torch.float16: 2**-8}
 _FLOAT32_ROUNDING, _TF32_ROUNDING = 2**-13, 2**-8
-_MOST_SAMPLES = 3
+_PROBE_BATCH = 3
+_LONE_SAMPLE = "a batch of one"
 
 
 def with_scaled_bounds(executor: Executor, factor: float) -> Executor:
@@ -42,10 +43,10 @@ def verify(subject: Subject, run: Runner) -> bool:
         ):
             difference = "its outputs are the unprotected model's"
         if difference:
-            hint = " Pass dynamic_batch=False." if probe == "a batch of one" and any(subject.varying) else ""
+            hint = "Pass dynamic_batch=False." if probe == _LONE_SAMPLE else "Try another format or dtype."
             raise RangetritonError(
-                f"Nothing was written: on {probe}, the export differs from the protected module ({difference})."
-                + (hint or " Try another format or dtype.")
+                f"Nothing was written: on {probe}, the export differs from the protected module "
+                f"({difference}). {hint}"
             )
         status = Status(*expected[0][-3:])
         restricted |= bool((status.out_of_bounds & ~status.non_finite).any())
@@ -79,8 +80,8 @@ def _probes(subject: Subject) -> Iterator[tuple[str, list[Tensor]]]:
 
     yield "the example", resized(subject.example.batch)
     if any(subject.varying):
-        yield "a batch of one", resized(1)
-    inputs = resized(_MOST_SAMPLES)
+        yield _LONE_SAMPLE, resized(1)
+    inputs = resized(_PROBE_BATCH)
     floats = [position for position, x in enumerate(inputs) if x.is_floating_point() and x.numel() and x.ndim]
     if not floats:
         yield "another batch", inputs

@@ -58,7 +58,7 @@ def harden(guarded: GraphModule, rule: str) -> GraphModule:
                 if name in _POINTWISE:
                     kept = graph.call_function(_keep_nan, (node, source))
                 else:
-                    pool = (operation.target, tuple(options), operation.kwargs)
+                    pool: tuple[Any, ...] = (operation.target, tuple(options), operation.kwargs)
                     kept = graph.call_function(_keep_nan_in_windows, (node, source, *pool))
             node.replace_all_uses_with(kept, lambda user, kept=kept: user is not kept)  # type: ignore[misc]
     guarded.recompile()

@@ -23,14 +23,14 @@ class SignedAsModel:
             return self.method
         if torch.compiler.is_dynamo_compiling():
             return functools.partial(self.method, module)
-        return types.MethodType(_signed(self.method, type(module._unprotected)), module)
+        return types.MethodType(_signed(self.method, type(module._unprotected).forward), module)
 
 
 @functools.lru_cache(maxsize=64)
-def _signed(method: Callable[..., Any], model_class: type[torch.nn.Module]) -> Callable[..., Any]:
+def _signed(method: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def signed(*args: Any, **kwargs: Any) -> Any:
         return method(*args, **kwargs)
 
-    signed.__signature__ = inspect.signature(model_class.forward)  # type: ignore[attr-defined]
+    signed.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
     return signed

@@ -117,7 +117,7 @@ def _example(size: Any) -> int:
 
 def _pass_on_assumptions(captured: Captured, inputs: Sequence[Tensor]) -> None:
     """Tell the exporter what capture assumed of sizes, such as a branch that the model's Python code took."""
-    sizes = [
+    sizes: list[tuple[Any, Any]] = [
         pair
         for node, x in zip(captured.inputs, inputs, strict=True)
         for pair in zip(value(node).shape, x.shape, strict=True)

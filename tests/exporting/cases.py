@@ -78,7 +78,7 @@ def run_onnx(model, x):
 
 
 def run_without_the_library(script, folder, inputs):
-    """`script` sets `results` and `description` from `inputs`, in a process that cannot import rangetriton."""
+    """`script` sets `results` and `description` from `inputs`, where it cannot import rangetriton."""
     torch.save(inputs, folder / "inputs.pt")
     lines = [
         "import sys, torch",

@@ -67,7 +67,7 @@ def test_a_branch_on_a_size_stays_a_condition_of_the_export():
         torch.export.export(module, (x,), dynamic_shapes=(BATCH,))
     exported = torch.export.export(module, (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)).module()
     torch.testing.assert_close(exported(x[:7])[0], model(x[:7]))
-    with pytest.raises((AssertionError, RuntimeError), match="7|6"):
+    with pytest.raises((AssertionError, RuntimeError), match=r"7|6"):
         exported(x[:4])
 
 
