@@ -4,6 +4,7 @@ python -m bench.coverage [NAME ...]
 """
 
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,9 +18,9 @@ from rangetriton.graph.fusion import fuse, plan_chains
 from rangetriton.runtime.regions import Fit, Region
 from rangetriton.runtime.runs import KernelRun
 
-TORCHVISION = """alexnet convnext_tiny densenet121 efficientnet_b0 efficientnet_v2_s googlenet inception_v3 maxvit_t
-mnasnet0_5 mobilenet_v2 mobilenet_v3_small regnet_y_400mf resnet50 resnext50_32x4d shufflenet_v2_x0_5
-squeezenet1_1 swin_t swin_v2_t vgg16 vit_b_32 wide_resnet50_2""".split()  # noqa: SIM905
+TORCHVISION = """alexnet convnext_tiny densenet121 efficientnet_b0 efficientnet_v2_s googlenet
+inception_v3 maxvit_t mnasnet0_5 mobilenet_v2 mobilenet_v3_small regnet_y_400mf resnet50
+resnext50_32x4d shufflenet_v2_x0_5 squeezenet1_1 swin_t swin_v2_t vgg16 vit_b_32 wide_resnet50_2""".split()  # noqa: SIM905
 TIMM = """resnet50 vgg16 vit_tiny_patch16_224 deit_tiny_distilled_patch16_224 swin_tiny_patch4_window7_224
 convnextv2_atto mobilenetv4_conv_small tf_efficientnet_lite0 ghostnet_050 repvgg_a0 resnest14d seresnet18
 resnetv2_50x1_bit nf_regnet_b0 mixer_s32_224 poolformer_s12 levit_128s mobilevit_xxs xception41 dla34
@@ -129,7 +130,7 @@ def measure(name: str) -> Row:
             [found["scores"] for found in result] for result in (fused_answer, expected)
         )
     same = same and _agree(fused_answer, expected, 1e-3)
-    analyses = [region.latest for region in protected.executor.network.regions.values() if region.latest]
+    analyses = protected.executor.network.analyses()
     first = analyses[0].layers[0]
     flip = rt.Flip("weight", first.name, (0,) * protected.get_parameter(first.weight).ndim, bit=30)
     alarms = bool(protected.checked(x[:2], flips=[flip])[1].out_of_bounds.all())
@@ -141,34 +142,25 @@ def measure(name: str) -> Row:
 
 
 def main(names: list[str]) -> None:
-    rows = []
+    """The rows of models that are not named stay as they are."""
+    page = DOCS / "models.md"
+    written = [line.strip("| ").split(" | ") for line in page.read_text(encoding="utf-8").splitlines()]
+    rows = {row[0]: row for row in written if row[0] in NAMES}
+    header = ["Model", "Same answer", "Quiet when healthy", "Alarm on a flip", "Sites", "Fused", "Captured"]
     for name in names or NAMES:
         try:
             row = measure(name)
         except Exception as error:
-            cells = [f"failed: {type(error).__name__}", *[""] * 5]
-            print(error, file=sys.stderr)
+            cells = [f"**failed**: {type(error).__name__}", *["–"] * 5]
+            traceback.print_exception(error, limit=-3)
         else:
             graphs = "whole" if row.regions == 1 else f"{row.regions} submodules"
-            cells = [
-                *("yes" if held else "**no**" for held in row[:3]),
-                str(row.sites),
-                f"{row.fused:.0%}",
-                graphs,
-            ]
-        rows.append([name, *cells])
-        print(*rows[-1], sep=" | ", flush=True)
-    if not names:
-        header = [
-            "Model",
-            "Same answer",
-            "Quiet when healthy",
-            "Alarm on a flip",
-            "Sites",
-            "Fused",
-            "Captured",
-        ]
-        rewrite_section(DOCS / "models.md", "coverage", f"{markdown_table(header, rows)}\n\n{hardware()}.")
+            checks = ["yes" if held else "**no**" for held in row[:3]]
+            cells = [*checks, str(row.sites), f"{row.fused:.0%}", graphs]
+        rows[name] = [name, *cells]
+        print(*rows[name], sep=" | ", flush=True)
+        table = markdown_table(header, [rows[name] for name in NAMES if name in rows])
+        rewrite_section(page, "coverage", f"{table}\n\n{hardware()}.")
 
 
 if __name__ == "__main__":

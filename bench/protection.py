@@ -32,7 +32,8 @@ def prepare(name: str, options: argparse.Namespace) -> tuple[torch.nn.Module, li
 
 
 def conditions(options: argparse.Namespace) -> str:
-    return f"{options.calibration} calibration and {options.images} test photos, float32, margin 2. {hardware()}."
+    photos = f"{options.calibration} calibration and {options.images} test photos"
+    return f"{photos}, float32, margin 2 unless stated. {hardware()}."
 
 
 def families(options: argparse.Namespace) -> None:
@@ -113,7 +114,7 @@ def detr(options: argparse.Namespace) -> None:
     ]
     table = markdown_table(["Rule", "SDC", "DUE", *(f"{kind.title()} per trial" for kind in kinds)], rows)
     note = (
-        f"`{name}`, {len(bounds)} sites, on COCO val2017 scenes with their shorter side at {options.scene_size} "
+        f"`{name}`, {len(bounds)} sites, on COCO val2017 scenes with a shorter side of {options.scene_size} "
         f"pixels: {len(calibration)} to calibrate and {len(test)} to test, of which "
         f"{result.healthy['clipper'].alarms.count} raised a false alarm. Eager engine. {hardware()}."
     )

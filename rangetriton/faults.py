@@ -39,7 +39,7 @@ class Flip:
             raise RangetritonError(f"A flip's index, bit, sample and call are integers: {self}.") from None
 
     def mask(self, shape: tuple[int, ...], dtype: torch.dtype) -> int:
-        """The XOR mask as a signed integer, once the flip is known to fit a tensor of this shape and dtype."""
+        """The XOR mask as a signed integer, if the flip fits a tensor of this shape and dtype."""
         where = f"the {'weight' if self.target == 'weight' else 'output'} of {self.layer!r}"
         if len(self.index) != len(shape) or not all(
             0 <= i < n for i, n in zip(self.index, shape, strict=True)

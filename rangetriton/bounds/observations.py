@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Peak(NamedTuple):
-    """For each channel of a site: the largest value, the sample that had it, and the next sample's largest."""
+    """Per channel of a site: the largest value, the sample that had it, and the next sample's largest."""
 
     value: Tensor
     sample: Tensor

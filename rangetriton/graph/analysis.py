@@ -8,10 +8,12 @@ from torch.fx import Node
 
 from rangetriton.axes import Axes
 from rangetriton.bounds import Selection
+from rangetriton.errors import CaptureError
 from rangetriton.graph.axis_tracing import borrow_axes, trace_axes
 from rangetriton.graph.capture import Captured, Input, capture
-from rangetriton.graph.layers import LayerCall, find_layers
+from rangetriton.graph.layers import LayerCall, depending_on, find_layers
 from rangetriton.graph.sites import Site, Survey, find_sites
+from rangetriton.graph.vocabulary import arguments, op_name
 from rangetriton.trees import Structure
 
 
@@ -38,6 +40,9 @@ def analyse(
 ) -> Analysis:
     """Capture one call. A batch of one learns its sample axes from `larger_batch`."""
     captured = capture(module, structure, inputs)
+    for node in depending_on(captured, set(captured.inputs)):
+        if op_name(node) == "batch_norm" and arguments(node)["training"]:
+            raise CaptureError("it normalises by each batch's own statistics, as in training")
     axes = trace_axes(captured, batched) if larger_batch is None else borrow_axes(captured, larger_batch.axes)
     layers = find_layers(captured, module, path, axes)
     return Analysis(captured, axes, layers, find_sites(captured, module, path, axes, selection))

@@ -40,7 +40,7 @@ def borrow_axes(captured: Captured, donor: dict[Node, Axes]) -> dict[Node, Axes]
     if keys[0] == keys[1]:
         return dict(zip(ours, donor.values(), strict=True))
     for start, donor_start, length in difflib.SequenceMatcher(
-        None, *keys, autojunk=False
+        None, keys[0], keys[1], autojunk=False
     ).get_matching_blocks():
         axes |= {ours[start + i]: donor[theirs[donor_start + i]] for i in range(length)}
     return axes

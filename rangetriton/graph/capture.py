@@ -19,7 +19,7 @@ from rangetriton import trees
 from rangetriton.errors import CaptureError
 from rangetriton.graph import functional
 from rangetriton.graph.copies import tracing_copy
-from rangetriton.graph.vocabulary import LAYERS, arguments, is_tensor, op_name, value
+from rangetriton.graph.vocabulary import LAYERS, is_tensor, op_name, value
 
 # Export changes process-wide state while it traces.
 TRACING = threading.RLock()
@@ -34,7 +34,7 @@ class Input(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Captured:
-    """The graph's placeholders are `weights`, then `constants`, then `inputs`; it returns a list of tensors."""
+    """The graph's placeholders are `weights`, `constants` and `inputs`. It returns a list of tensors."""
 
     graph: Graph
     weights: dict[Node, str]  # with each one's path in the module
@@ -49,7 +49,7 @@ class Captured:
 
     def bind(self, shapes: Sequence[Sequence[int]]) -> dict[Any, int] | None:
         """The value of each size symbol for inputs of these shapes, or None if the graph doesn't fit them."""
-        sizes = [
+        sizes: list[tuple[Any, int]] = [
             (traced, size)
             for node, shape in zip(self.inputs, shapes, strict=True)
             for traced, size in zip(value(node).shape, shape, strict=True)
@@ -128,9 +128,6 @@ def _refuse_opaque(structure: trees.Structure, verb: str) -> None:
 def _refuse_unsupported(module: torch.fx.GraphModule) -> None:
     if any(is_tensor(node) and free_unbacked_symbols(value(node)) for node in module.graph.nodes):
         raise CaptureError("a tensor's shape depends on the data")
-    for node in module.graph.nodes:
-        if op_name(node) == "batch_norm" and arguments(node)["training"]:
-            raise CaptureError("it normalises by each batch's own statistics, as in training")
     subgraphs = [part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule)][1:]
     if any(op_name(node) in LAYERS for graph in subgraphs for node in graph.nodes):
         raise CaptureError("a layer runs under control flow, or under an autocast or grad mode of its own")

@@ -22,7 +22,7 @@ def fuse(
 ) -> GraphModule:
     """The graph takes `(run, *weights, *constants, *inputs)`, and reads its tables and rule from `run`.
 
-    Without `layers`, convolutions and linear layers stay with the library, and a chain starts at their output.
+    Without `layers`, convolutions and linear layers stay with the library, and chains start after them.
     Each chain's node has its `Draft` in `meta["chain"]`.
     """
     drafts = plan_chains(analysis, slots, inject, layers)

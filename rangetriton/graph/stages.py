@@ -76,7 +76,7 @@ def _same_shape(a: Node, b: Node) -> bool:
 def take_norm(draft: Draft, node: Node) -> bool:
     if node.target is not aten.batch_norm.default or node.args[0] is not draft.end:
         return False
-    if draft.chain.output_axes.channel != 1:
+    if draft.chain.output_axes.channel != 1 or ops.arguments(node)["training"]:
         return False
     given = ops.arguments(node)
     draft.operands |= {"mean": given["running_mean"], "variance": given["running_var"]}

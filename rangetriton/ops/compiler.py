@@ -17,7 +17,7 @@ _SERIAL = itertools.count()
 
 
 def compile_apart(function: Callable[..., Any], dynamic: bool) -> Callable[..., Any]:
-    """Compile a copy of `function` with a code object of its own: Dynamo's recompile limit is per code object."""
+    """Compile `function` under a code object of its own, which is what Dynamo's recompile limit counts."""
     name = f"{function.__name__}_{next(_SERIAL)}"
     code = function.__code__.replace(co_name=name, co_qualname=name)
     twin = types.FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)

@@ -96,7 +96,7 @@ class Executor:
     def execute(
         self, call: Call, rule: str, spoil: bool, flips: Sequence[Flip] = (), witness: Witness | None = None
     ) -> Outcome:
-        """With a `witness`, graphs run uncompiled, with a call of its `inject` and `guard` wherever one can be."""
+        """With a `witness`, graphs run uncompiled and call it at every layer and every site."""
         (_, _, shared), *reruns = plan(call, flips)
         with torch.no_grad():
             outcome = self._execute_once(call, rule, spoil, shared, witness)
@@ -156,23 +156,25 @@ class Executor:
         variant = variant._replace(run=KernelRun if uses_kernels(limits.device) else InductorRun)
         # Inference mode changes what Dynamo sees of every tensor. Outside it, one compilation serves both.
         with torch.inference_mode(False), torch.no_grad():
-            inputs = [_plain(x) for x in inputs]
-            layouts = tuple([x.is_contiguous() for x in inputs])
-            step = program.cached_step(variant, layouts)
+            step = program.cached_step(variant, tuple(map(_is_channels_last, inputs)))
+
+            def launch(tensors: Sequence[Tensor]) -> list[Tensor]:
+                return step(limits, weights, [_plain(x) for x in tensors], tables)
+
             if injection is not None or not fit.is_recordable or torch.cuda.is_current_stream_capturing():
-                return step(limits, weights, inputs, tables)
+                return launch(inputs)
             key = (step, tuple([x.shape for x in inputs]), _math_settings())
-            return self._cuda_graphs.run(
-                key, lambda x: step(limits, weights, x, None), inputs, [limits, *weights]
-            )
+            return self._cuda_graphs.run(key, launch, inputs, [limits, *weights])
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    return x.ndim == 4 and not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last)
 
 
 def _plain(x: Tensor) -> Tensor:
     """An ordinary dense tensor, so that few kinds of input need compiling for."""
-    is_dense = x.is_contiguous() or (x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last))
-    if is_dense and not x.is_inference():
-        return x
-    return x.clone(memory_format=torch.preserve_format if is_dense else torch.contiguous_format)
+    layout = torch.channels_last if _is_channels_last(x) else torch.contiguous_format
+    return x.clone(memory_format=layout) if x.is_inference() else x.contiguous(memory_format=layout)
 
 
 def _math_settings() -> tuple[Any, ...]:

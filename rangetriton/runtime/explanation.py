@@ -13,7 +13,7 @@ from rangetriton.runtime.executor import Executor
 
 
 def explain(executor: Executor, bounds: Bounds, rule: str) -> str:
-    analyses = [region.latest for region in executor.network.regions.values() if region.latest]
+    analyses = executor.network.analyses()
     on_kernels = executor.compiled and uses_kernels(executor.limits.device)
     engine = (
         "Triton kernels"
@@ -71,7 +71,7 @@ def _gaps(analyses: list[Analysis], bounds: Bounds) -> Iterator[str]:
         yield from analysis.survey.gaps
         for site in analysis.sites:
             if site.axes.sample is None and not site.covered:
-                yield f"{site.name}: sample axis unknown; an alarm flags the whole batch, and map rules act as clipper"
+                yield f"{site.name}: sample axis unknown; alarms flag the batch, map rules act as clipper"
             elif site.axes.channel is None and not site.covered:
                 yield f"{site.name}: channel axis unknown; map rules act as clipper"
     if bounds.selection.sites == "paper":

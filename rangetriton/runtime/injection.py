@@ -1,6 +1,5 @@
 """Turn a call's `Flip`s into flipped copies of weights and tables for the kernels."""
 
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -37,6 +36,22 @@ def unknown_layer(name: str, known: Iterable[str]) -> RangetritonError:
 def flip_weight_(weight: Tensor, flip: Flip) -> None:
     mask = torch.tensor(flip.mask(tuple(weight.shape), weight.dtype), device=weight.device)
     reference.flip_bits_(weight.detach(), flip.index, mask)  # type: ignore[arg-type]
+
+
+def corrupt_(model: nn.Module, layers: Iterable[LayerCall], flips: Sequence[Flip]) -> None:
+    """Flip stored weights: all of `flips`, or none if one is bad."""
+    paths = {layer.name: layer.weight for layer in layers}
+    hits = []
+    for flip in flips:
+        if flip.target != "weight":
+            raise RangetritonError("Only weights are stored. Pass neuron flips to checked(flips=...).")
+        if flip.layer not in paths:
+            raise unknown_layer(flip.layer, paths)
+        (weight,) = Lookup(model, [paths[flip.layer]])()
+        flip.mask(tuple(weight.shape), weight.dtype)
+        hits.append((weight, flip))
+    for weight, flip in hits:
+        flip_weight_(weight, flip)
 
 
 class Injection:
@@ -102,5 +117,5 @@ def _tables(
     keys = torch.tensor([row * batch + sample for (row, sample, _, _), _ in ordered])
     starts = torch.searchsorted(keys, torch.arange(rows).unsqueeze(1) * batch + torch.arange(batch + 1))
     # An unused last entry keeps the length above 1, which a compiler would specialise on.
-    entries = torch.tensor(list(itertools.chain(([*key[1:], mask] for key, mask in ordered), [[0, 0, 0, 0]])))
+    entries = torch.tensor([[*key[1:], mask] for key, mask in ordered] + [[0, 0, 0, 0]])
     return starts.int().to(device, non_blocking=True), entries.to(device, non_blocking=True)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rangetriton import samples, trees
 from rangetriton.bounds import Bounds, Selection
 from rangetriton.errors import BoundsError, CaptureError
+from rangetriton.graph.analysis import Analysis
 from rangetriton.graph.copies import sharing_copy
 from rangetriton.graph.layers import join
 from rangetriton.runtime.regions import Fit, Region
@@ -22,8 +23,10 @@ _current: contextvars.ContextVar[tuple[Handler, int]] = contextvars.ContextVar("
 class Network:
     def __init__(self, model: nn.Module, regions: Mapping[str, Region]) -> None:
         self.model, self.regions = model, dict(regions)
-        self.whole = self.regions.get("")
-        links = [(m._modules, name, child) for m in model.modules() for name, child in m._modules.items()]
+        self.whole, self.modules = self.regions.get(""), list(model.modules())
+        links: list[Any] = [
+            (m._modules, name, child) for m in model.modules() for name, child in m._modules.items()
+        ]
         self._tables, self._names, self._children = ([link[i] for link in links] for i in range(3))
         # The code between regions runs as the user wrote it, in a copy whose regions are redirected.
         self._host = None if self.whole else sharing_copy(model)
@@ -42,6 +45,10 @@ class Network:
             raise BoundsError(f"These bounds belong to another model: it had a module {missing[0]!r}.")
         regions = {p: Region(modules[p], p, bounds.selection, r.sites) for p, r in bounds.regions.items()}
         return Network(model, regions)
+
+    def analyses(self) -> list[Analysis]:
+        """The capture that each region last used."""
+        return [region.latest for region in self.regions.values() if region.latest]
 
     def is_current(self) -> bool:
         """False once a submodule has been replaced."""
@@ -114,7 +121,7 @@ def discover(
 
 
 def _first_calls(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Each submodule's first arguments, as tensors that take no memory. Bad inputs raise their own error here."""
+    """Stand-ins for each submodule's first arguments. Bad inputs raise the model's own error here."""
     calls: dict[str, tuple[Any, Any]] = {}
 
     def recorder(path: str) -> Callable[..., None]:

@@ -10,7 +10,7 @@ from rangetriton.errors import RangetritonError
 
 def refuse_training() -> NoReturn:
     raise RangetritonError(
-        "A protected module is for inference and cannot be trained. Train the original model, then calibrate again."
+        "A protected module cannot be trained. Train the original model, then calibrate again."
     )
 
 

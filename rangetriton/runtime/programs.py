@@ -1,10 +1,12 @@
 """One capture of a region, rewritten for an engine and ready to run."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
 from rangetriton.graph.analysis import Analysis
 from rangetriton.graph.fusion import fuse
@@ -37,17 +39,22 @@ class Program:
         self.analysis, self.slots = analysis, slots
         self._lookup = Lookup(region.module, list(analysis.captured.weights.values()))
         self._constants = list(analysis.captured.constants.values())
+        self._graphs: dict[tuple[bool, ...], GraphModule] = {}
         self._steps: dict[Any, Step] = {}
 
     def weights(self) -> list[Tensor]:
         """The graph's arguments between `run` and the inputs."""
         return self._lookup() + self._constants
 
+    def _graph(self, fused: bool, inject: bool, every_site: bool) -> GraphModule:
+        key = fused, inject, every_site
+        if key not in self._graphs:
+            rewrite = fuse if fused else functools.partial(insert_guards, every_site=every_site)
+            self._graphs[key] = rewrite(self.analysis, self.slots, inject)
+        return self._graphs[key]
+
     def step(self, variant: Variant, every_site: bool = False) -> Step:
-        if variant.run is KernelRun:
-            graph = fuse(self.analysis, self.slots, variant.inject).forward
-        else:
-            graph = insert_guards(self.analysis, self.slots, variant.inject, every_site).forward
+        graph = self._graph(variant.run is KernelRun, variant.inject, every_site).forward
         make_run, rule, _, batch_input, fixed_batch, owners, spoil = variant
         sites = len(self.slots)
 

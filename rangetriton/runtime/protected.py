@@ -1,6 +1,7 @@
 """The protected module that `compile` and `protect` return."""
 
 import contextlib
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,22 +10,22 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from rangetriton import samples, trees
+from rangetriton import trees
 from rangetriton.batches import Batch
 from rangetriton.bounds import Bounds
-from rangetriton.errors import AlarmError, CaptureError, RangetritonError
+from rangetriton.errors import CaptureError, RangetritonError
 from rangetriton.faults import Flip
 from rangetriton.graph.copies import owned_copy, unwrap
 from rangetriton.rules import rule_named
-from rangetriton.runtime import examples, explanation, inspection, tracing
+from rangetriton.runtime import examples, explanation, inspection, recovery, tracing
 from rangetriton.runtime.alarms import AlarmCounts
 from rangetriton.runtime.calibration import Layout
 from rangetriton.runtime.executor import Call, Executor
-from rangetriton.runtime.injection import checked_flips, flip_weight_, unknown_layer
+from rangetriton.runtime.injection import checked_flips, corrupt_
 from rangetriton.runtime.no_training import Untrainable, refuse_training
 from rangetriton.runtime.regions import Lookup
 from rangetriton.runtime.signatures import SignedAsModel
-from rangetriton.runtime.status import Outcome, Status, replace_outputs, replace_samples
+from rangetriton.runtime.status import Outcome, Status
 from rangetriton.runtime.text_bounds import name_lines
 from rangetriton.runtime.vault import Vault
 
@@ -65,6 +66,7 @@ class Protected(nn.Module):
     """Takes and returns what the original model does, and holds its weights under the same keys."""
 
     _unprotected: nn.Module
+    _executor: Executor | None
 
     def __init__(
         self,
@@ -150,29 +152,23 @@ class Protected(nn.Module):
         """Take the present weights as the right ones, for `scrub`."""
         model = self._unprotected
         names = [name for name, _ in itertools.chain(model.named_parameters(), model.named_buffers())]
-        self._stored = Lookup(model, names)
+        self._stored, self._committed_modules = Lookup(model, names), list(model.modules())
         self._vault = Vault([*names, "bounds"], [*self._stored(), self.executor.limits])
 
     def scrub(self) -> list[str]:
         """Restore the weights, statistics and bounds that differ from their checksums, and name them."""
-        return self._vault.scrub([*self._stored(), self.executor.limits])
+        executor = self.executor
+        if executor.network.modules != self._committed_modules:
+            raise RangetritonError(
+                "A submodule was replaced, so the checksums are not its own. Call commit()."
+            )
+        return self._vault.scrub([*self._stored(), executor.limits])
 
     def corrupt(self, flips: Flip | Iterable[Flip]) -> None:
         """Flip bits of the stored weights, as a real fault does. They stay until `scrub`."""
         self._capture_examples()
-        analyses = [region.latest for region in self.executor.network.regions.values() if region.latest]
-        paths = {layer.name: layer.weight for analysis in analyses for layer in analysis.layers}
-        hits = []
-        for flip in checked_flips(flips):
-            if flip.target != "weight":
-                raise RangetritonError("Only weights are stored. Pass neuron flips to checked(flips=...).")
-            if flip.layer not in paths:
-                raise unknown_layer(flip.layer, paths)
-            (weight,) = Lookup(self._unprotected, [paths[flip.layer]])()
-            flip.mask(tuple(weight.shape), weight.dtype)  # refuse a bad flip before applying any
-            hits.append((weight, flip))
-        for weight, flip in hits:
-            flip_weight_(weight, flip)
+        layers = [layer for analysis in self.executor.network.analyses() for layer in analysis.layers]
+        corrupt_(self._unprotected, layers, checked_flips(flips))
 
     @property
     def executor(self) -> Executor:
@@ -205,13 +201,13 @@ class Protected(nn.Module):
         call = Call.of(self._unprotected, args, kwargs)
         executor = self._executor_for(call)
         outcome = executor.execute(call, self._rule, self._spoil, checked_flips(flips, call.batch))
-        inputs = trees.flatten((args, kwargs))[0]
         self._alarms.add(outcome.alarmed)
         if self._on_alarm != "continue" and (rows := outcome.status.flagged.nonzero().flatten().tolist()):
             outcome = self._recover(call, outcome, rows)
         results = outcome.tensors
         if torch.is_grad_enabled():
-            trainable = next((x for x in itertools.chain(inputs, self.parameters()) if x.requires_grad), None)
+            sources = itertools.chain(trees.flatten((args, kwargs))[0], self._stored())
+            trainable = next((x for x in sources if x.requires_grad), None)
             if trainable is not None:
                 results = [Untrainable.apply(x, trainable) if _is_float(x) else x for x in results]
         return trees.unflatten(results, outcome.structure), outcome.status
@@ -226,21 +222,14 @@ class Protected(nn.Module):
 
     def _recover(self, call: Call, outcome: Outcome, rows: list[int]) -> Outcome:
         if self._on_alarm == "raise":
-            first = int(outcome.status.first_site[rows[0]])
-            where = f"left its bounds at {self.sites[first]!r}" if first >= 0 else "held a NaN or Inf"
-            error = AlarmError(f"{len(rows)} of {call.batch} samples were flagged. Sample {rows[0]} {where}.")
-            error.status = outcome.status
-            raise error
-        if self._on_alarm == "retry":
-            self.scrub()
-            again = self.executor.execute(call.only(call.padded(rows)), self._rule, self._spoil)
-            return replace_samples(outcome, rows, again)
-        flagged = call.only(rows)
-        with torch.no_grad():
-            tensors, structure = trees.flatten(self._on_alarm(*flagged.args, **flagged.kwargs))
-        owners = samples.owners([x.shape for x in tensors], structure, len(rows), call.listed)
-        return replace_outputs(outcome, rows, tensors, owners, len(rows))
+            recovery.raise_alarm(outcome.status, rows, self.sites)
+        if self._on_alarm != "retry":
+            return recovery.fall_back(self._on_alarm, call, outcome, rows)
+        self.scrub()
+        execute = functools.partial(self.executor.execute, rule=self._rule, spoil=self._spoil)
+        return recovery.retry(execute, call, outcome, rows)
 
+    @torch.inference_mode(False)
     def _settle(self) -> None:
         """After the weights have been replaced or moved."""
         self._executor = None

@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
 
 
 def conclude(outputs: Sequence[Tensor], owners: Sequence[Owner], flags: Tensor, spoil: bool) -> list[Tensor]:
-    """The outputs, then a `Status`, then `alarmed`. With `spoil`, a non-finite sample gets no usable answer."""
+    """The outputs, then a `Status`, then `alarmed`. `spoil` makes non-finite samples' answers unusable."""
     sites, batch = flags.shape
     alarmed = (flags & OUT_OF_BOUNDS) != 0
     order = torch.arange(sites, device=flags.device).unsqueeze(1)

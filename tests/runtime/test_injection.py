@@ -1,6 +1,7 @@
 import copy
 
 import pytest
+import timm
 import torch
 from torch import nn
 
@@ -80,6 +81,13 @@ def test_a_reparametrised_weight_is_flipped_as_stored():
     result = protected.checked(x, flips=[rt.Flip("weight", "0", (1, 2), 31)])[0]
     flip_bit(model[0].parametrizations.weight.original1, (1, 2), 31)
     torch.testing.assert_close(result, model(x))
+
+
+def test_a_weight_that_is_standardised_in_each_call():
+    model, x = nn.Sequential(timm.layers.StdConv2d(3, 4, 3), nn.ReLU()), torch.randn(2, 3, 5, 5)
+    protected = rt.protect(model, rt.calibrate(model, x), "monitor")
+    flips = [rt.Flip("weight", "0", (1, 2, 0, 0), 31)]
+    torch.testing.assert_close(protected.checked(x, flips=flips)[0], by_hooks(model, x, flips))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,33 @@
+"""What a call does with flagged samples, as `on_alarm` says."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from rangetriton import samples, trees
+from rangetriton.errors import AlarmError
+from rangetriton.runtime.executor import Call
+from rangetriton.runtime.status import Outcome, Status, replace_outputs, replace_samples
+
+
+def raise_alarm(status: Status, rows: list[int], sites: Sequence[str]) -> NoReturn:
+    first = int(status.first_site[rows[0]])
+    where = f"left its bounds at {sites[first]!r}" if first >= 0 else "held a NaN or Inf"
+    error = AlarmError(
+        f"{len(rows)} of {len(status.first_site)} samples were flagged. Sample {rows[0]} {where}."
+    )
+    error.status = status
+    raise error
+
+
+def retry(execute: Callable[[Call], Outcome], call: Call, outcome: Outcome, rows: list[int]) -> Outcome:
+    return replace_samples(outcome, rows, execute(call.only(call.padded(rows))))
+
+
+@torch.no_grad()
+def fall_back(fallback: Callable[..., Any], call: Call, outcome: Outcome, rows: list[int]) -> Outcome:
+    flagged = call.only(rows)
+    tensors, structure = trees.flatten(fallback(*flagged.args, **flagged.kwargs))
+    owners = samples.owners([x.shape for x in tensors], structure, len(rows), call.listed)
+    return replace_outputs(outcome, rows, tensors, owners, len(rows))
