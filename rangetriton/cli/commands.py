@@ -1,5 +1,6 @@
 """The commands and their own options."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -151,6 +152,8 @@ def export(
 @contextmanager
 def _jobs(after_interrupt: str = "") -> Iterator[ModuleType]:
     """Imports the heavy part, and ends with a short message on whatever the user can fix."""
+    # On a machine with CUDA's tools but no GPU, Inductor's warning would cut through the progress bars.
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     try:
         import torch
 

@@ -17,7 +17,7 @@ from rangetriton.bounds.table import check_margin
 from rangetriton.cli import parsing
 from rangetriton.cli.options import DataOptions, ModelOptions, SiteOptions
 from rangetriton.cli.terminal import Terminal
-from rangetriton.errors import RangetritonError
+from rangetriton.errors import BoundsError, RangetritonError
 from rangetriton.loading import Batches, Classes, Images, LoadedModel, bundled_photos, load_images, load_model
 from rangetriton.report import Setup
 
@@ -42,7 +42,7 @@ class Inputs:
         stored = None if data.bounds is None else Bounds.load(data.bounds)
         loaded = _load_model(model, terminal)
         if stored is not None and stored.weights is not None:
-            stored.check_weights(loaded.module.state_dict())
+            _check_weights(stored, loaded)
         calibration, test = _load_images(data, loaded, terminal)
         if data.max_images:
             calibration, test = (
@@ -188,6 +188,14 @@ def _check_together(data: DataOptions, sites: SiteOptions) -> None:
             raise RangetritonError(f"{folder} is not a folder. Give a folder of images.")
 
 
+def _check_weights(bounds: Bounds, model: LoadedModel) -> None:
+    try:
+        bounds.check_weights(model.module.state_dict())
+    except BoundsError as error:
+        cause = str(error).partition(". ")[0]  # the advice after it is for Python
+        raise BoundsError(f"{cause}. Check --model and --weights, or calibrate {model.name}.") from None
+
+
 def _load_model(options: ModelOptions, terminal: Terminal) -> LoadedModel:
     device = parsing.device(options.device, int(os.environ.get("LOCAL_RANK", "0")))
     preprocessing = parsing.preprocessing(options)
@@ -218,8 +226,5 @@ def _load_images(
         return _read(terminal, options.calibration), test
     if options.bounds is not None:
         return None, test
-    calibration, test = test.split()
-    terminal.note(
-        f"No --calibration: split --data into {len(calibration):,} to calibrate and {len(test):,} to test."
-    )
-    return calibration, test
+    terminal.note("No --calibration: splitting --data into calibration and test images.")
+    return test.split()

@@ -33,9 +33,11 @@ def show_evaluation(evaluation: Evaluation, terminal: Terminal, rule: str | None
     subject = f" for {case.rule}" if case.rule else ""
     terminal.say(f"\nSafety case{subject}: {case.verdict}", f"bold {_COLOURS[case.verdict]}")
     for goal in case.goals:
-        terminal.say(f"  {goal.name} {goal.verdict:<14}{goal.claim}")
+        terminal.say(f"{goal.name} {goal.verdict:<14}{goal.claim}")
     if case.risk is not None:
-        terminal.say(f"  Risk of a critical SDC in one inference: {case.risk}")
+        terminal.say(f"Risk of a critical SDC in one inference: {case.risk}")
+    if case.verdict is Verdict.UNDECIDED:
+        terminal.say("The report says what would decide it, such as more trials or more images.", "dim")
 
 
 def show_rates(evaluation: Evaluation, terminal: Terminal) -> None:

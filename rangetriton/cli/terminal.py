@@ -54,7 +54,6 @@ class Terminal:
             _Count(),
             console=self._err,
             transient=True,
-            speed_estimate_period=600,  # trials come in bursts
             disable=not (self._err.is_terminal or self._err.is_jupyter) or self._err.quiet,
         )
         busy = bars.add_task(printable(title), total=None)
@@ -64,12 +63,13 @@ class Terminal:
         def advance(unit: str, done: int, total: int) -> None:
             nonlocal logged
             if unit not in tasks:
-                tasks[unit] = bars.add_task("" if tasks else printable(title), completed=done, unit=unit)
+                tasks[unit] = bars.add_task("" if tasks else printable(title), unit=unit, start_count=done)
                 bars.update(busy, visible=False)
-            bars.update(tasks[unit], completed=done, total=total)
+            task = bars.tasks[tasks[unit]]
+            bars.update(task.id, completed=done, total=total, reached=task.elapsed)
             if bars.disable and time.monotonic() - logged > _SECONDS_BETWEEN_LOG_LINES:
                 logged = time.monotonic()
-                self.note(f"  {_Count().render(bars.tasks[tasks[unit]])}")
+                self.note(f"  {_Count().render(task)}")
 
         if bars.disable:
             self.note(f"{title} ...")
@@ -78,8 +78,19 @@ class Terminal:
 
 
 class _Count(ProgressColumn):
+    """The time left follows from the average pace of this run: work comes in bursts, and may be resumed."""
+
     def render(self, task: Task) -> Text:
+        elapsed = task.elapsed or 0.0
         if task.total is None:
-            return Text(str(timedelta(seconds=int(task.elapsed or 0))))
-        left = f", {timedelta(seconds=task.time_remaining)} left" if task.time_remaining else ""
-        return Text(f"{task.completed:,.0f} of {task.total:,.0f} {task.fields['unit']}{left}")
+            return Text(_clock(elapsed))
+        count = f"{task.completed:,.0f} of {task.total:,.0f} {task.fields['unit']}"
+        if not task.fields["start_count"] < task.completed < task.total:
+            return Text(f"{count}, {_clock(elapsed)}")
+        pace = task.fields["reached"] / (task.completed - task.fields["start_count"])
+        left = max(0.0, pace * (task.total - task.fields["start_count"]) - elapsed)
+        return Text(f"{count}, {_clock(left)} left")
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

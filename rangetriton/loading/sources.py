@@ -5,8 +5,7 @@ import json
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -15,11 +14,13 @@ from typing import Any
 import timm
 import torch
 import torchvision
+from huggingface_hub import hf_hub_download
 from torch import nn
 
 from rangetriton.errors import RangetritonError, choices
 from rangetriton.loading.checkpoints import load_weights, read_checkpoint, with_checkpoint
 from rangetriton.loading.files import first_line, read_text
+from rangetriton.loading.hub import check_reachable, fetching
 from rangetriton.loading.preprocessing import NamedFunction, Preprocessing
 
 
@@ -51,6 +52,8 @@ def from_name(name: str, weights: Path | None, device: torch.device) -> Source:
     registered = name.removeprefix("timm/")
     if f"timm/{registered}" not in known and registered not in timm.list_models():
         raise RangetritonError(f"Unknown model {name!r}. The closest are: {choices(name, known, most=4)}.")
+    if weights is None and (repository := getattr(timm.get_pretrained_cfg(registered), "hf_hub_id", None)):
+        check_reachable(repository)
     return _from_timm(registered, weights)
 
 
@@ -113,7 +116,7 @@ def _from_torchvision(name: str, weights: Path | None) -> Source:
 
 def _from_timm(name: str, weights: Path | None) -> Source:
     build = partial(timm.create_model, name)
-    with _fetching(name):
+    with fetching(name):
         if weights is None:
             return _timm_source(build(pretrained=True))
         return _timm_source(with_checkpoint(build, read_checkpoint(weights), weights))
@@ -137,17 +140,23 @@ def _timm_source(module: Any) -> Source:
 
 def _from_repository(name: str, weights: Path | None) -> Source:
     """A hub repository, or a folder laid out like one, written by timm or by transformers."""
-    from huggingface_hub import hf_hub_download
-
     local = Path(name).is_dir()
-    with _fetching(name):
+    if not local:
+        check_reachable(name)
+    with fetching(name):
         path = Path(name, "config.json") if local else Path(hf_hub_download(name, "config.json"))
-        is_timm = "architecture" in json.loads(read_text(path, "model configuration"))
-    if is_timm:
+        config = json.loads(read_text(path, "model configuration"))
+    if "architecture" in config:
         return _from_timm(f"{'local-dir' if local else 'hf-hub'}:{name}", weights)
+    kinds = config.get("architectures")
+    if weights is None and kinds and not any("ImageClassification" in kind for kind in kinds):
+        raise RangetritonError(
+            f"{name} is a {kinds[0]}, and only image classifiers load by name. "
+            "Build it in a function and give that as package.module:function, or use it from Python."
+        )
     if importlib.util.find_spec("transformers") is None:
         raise RangetritonError(f"{name} is a transformers model. Run `pip install transformers` first.")
-    with _fetching(name):
+    with fetching(name):
         return _from_transformers(name, weights)
 
 
@@ -175,25 +184,3 @@ def _from_transformers(name: str, weights: Path | None) -> Source:
     mean, std = (tuple(getattr(processor, key)) for key in ("image_mean", "image_std"))
     names = tuple(label for _, label in sorted(module.config.id2label.items()))
     return Source(module, Preprocessing(mean=mean, std=std), None if names[0] == "LABEL_0" else names, own)
-
-
-@contextmanager
-def _fetching(name: str) -> Iterator[None]:
-    """Turn the many errors of the hub's client and the model libraries into a short one."""
-    from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundError
-
-    try:
-        yield
-    except RangetritonError:
-        raise
-    except RepositoryNotFoundError:
-        raise RangetritonError(
-            f"huggingface.co has no model {name!r}, or it is private. Check the name, or run `hf auth login`."
-        ) from None
-    except LocalEntryNotFoundError:
-        raise RangetritonError(
-            f"Cannot download {name}: huggingface.co is unreachable or refuses, and the model is not cached. "
-            "Check the network and HF_HUB_OFFLINE, or give a local checkpoint with --weights."
-        ) from None
-    except Exception as error:
-        raise RangetritonError(f"Cannot load the model {name} ({first_line(error)}).") from error

@@ -16,6 +16,13 @@ def build(seed=0):
     torch.manual_seed(seed)
     return nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(4 * 6 * 6, 2))
 
+class Segmenter(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Conv2d(4, 3, 1))
+
+    def forward(self, images):
+        return {"out": super().forward(images)}
+
 def retrained():
     return build(seed=1)
 """

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ from rangetriton.loading import load_images, load_model
 DATA = "--data test --calibration healthy"
 SMALL = f"{DATA} --faults weight:3 --rules monitor,Clipper --trials 60"
 CAMPAIGN = f"campaign {SMALL} --engine eager"
+# Another process must find this checkout even where it is not installed.
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(rt.__file__).parents[1]), "GLOO_SOCKET_IFNAME": "lo"}
 
 
 def stored(folder):
@@ -63,6 +66,13 @@ def test_the_separate_steps_make_a_report(run, workspace):
     assert (workspace / "rangetriton-results/report.html").exists()
 
 
+@pytest.mark.usefixtures("uncompiled")
+def test_a_segmenter_is_evaluated_without_labels(run):
+    done = run(f"evaluate {SMALL} --model tiny_net:Segmenter")
+    assert (done.code, "Accuracy" in done.out) == (0, False), done.err
+    assert "Pixels" in stored("rangetriton-results").manifest.subject.judge
+
+
 def test_export_writes_a_protected_model(run, workspace):
     run("calibrate --data healthy")
     assert run("export --data healthy --bounds bounds.json --out safe.pt2").code == 0
@@ -73,7 +83,8 @@ def test_export_writes_a_protected_model(run, workspace):
 
 def test_data_is_split_without_calibration_and_overlap_is_reported(run):
     brief = "--faults weight:1 --rules monitor --trials 5 --engine eager"
-    assert "into 12 to calibrate and 12 to test" in run(f"campaign --data test {brief} --out a").err
+    done = run(f"campaign --data test {brief} --out a")
+    assert ("splitting --data" in done.err, done.out.count("test (12 images)")) == (True, 2)
     done = run(f"campaign --data test --calibration test/dog {brief} --out b")
     assert "12 of the test images are also calibration images" in done.err
 
@@ -121,7 +132,7 @@ def test_two_workers_under_torchrun_store_the_table_of_one(run):
         capture_output=True,
         text=True,
         timeout=300,
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        env=ENVIRONMENT,
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("60 trials") == 1
@@ -170,7 +181,7 @@ def test_bounds_of_another_model_are_refused(run):
 
 def test_help_imports_nothing_heavy(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "rangetriton", "evaluate", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=True)
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=ENVIRONMENT, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
     assert imported.isdisjoint({"torch", "numpy", "pyarrow", "matplotlib"})

@@ -76,6 +76,7 @@ def test_overlap_is_found_by_content_and_a_split_has_none(tmp_path, write_image)
 
 
 def test_bundled_photos_are_the_same_each_time_and_share_no_photo():
+    pytest.importorskip("skimage")
     calibration, test = bundled_photos()
     assert (calibration, test) == bundled_photos()
     assert {s.path for s in calibration.samples}.isdisjoint(s.path for s in test.samples)
