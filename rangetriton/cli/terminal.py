@@ -63,7 +63,8 @@ class Terminal:
         def advance(unit: str, done: int, total: int) -> None:
             nonlocal logged
             if unit not in tasks:
-                tasks[unit] = bars.add_task("" if tasks else printable(title), unit=unit, start_count=done)
+                label = "" if tasks else printable(title)
+                tasks[unit] = bars.add_task(label, total=total, completed=done, unit=unit, start_count=done)
                 bars.update(busy, visible=False)
             task = bars.tasks[tasks[unit]]
             bars.update(task.id, completed=done, total=total, reached=task.elapsed)

@@ -69,7 +69,8 @@ def read_archive(path: Path, device: torch.device) -> tuple[nn.Module, torch.Ten
         )
     if _is_training(program):
         raise RangetritonError(f"{path} was exported in training mode. Export model.eval() instead.")
-    inputs, keywords = program.example_inputs or ((), {})
+    example: Any = program.example_inputs or ((), {})
+    inputs, keywords = example
     if keywords or len(inputs) != 1 or getattr(inputs[0], "ndim", 0) != 4:
         raise RangetritonError(f"{path} does not take one [N, C, H, W] tensor. Use it from Python instead.")
     module: Any = move_to_device_pass(program, device).module(check_guards=False)

@@ -109,8 +109,8 @@ class Classes:
 def labels_from_csv(path: Path, files: Sequence[Path], folder: Path) -> list[str]:
     """Each image's label. A row names its image by a path from the CSV or from `folder`, or by its name."""
     rows: dict[str, list[tuple[int, str]]] = defaultdict(list)
-    for line, file, label in _rows(path):
-        rows[_file_key(file)].append((line, label))
+    for line, cell, label in _rows(path):
+        rows[_file_key(cell)].append((line, label))
     labels = []
     claimed: dict[str, Path] = {}
     table_folder, image_folder = path.absolute().parent.resolve(), folder.resolve()
