@@ -73,8 +73,10 @@ class Sweep(NamedTuple):
 def sweep_of(x: Tensor, layer: Layer) -> Sweep:
     channels, _, *window = layer.weight.shape
     axes = zip(x.shape[2:], window, layer.stride, layer.padding, layer.dilation, strict=True)
-    size = [(length + 2 * pad - gap * (taps - 1) - 1) // step + 1 for length, taps, step, pad, gap in axes]
-    return Sweep(channels, *size, *window, *layer.stride, *layer.padding, *layer.dilation)
+    height, width = (
+        (length + 2 * pad - gap * (taps - 1) - 1) // step + 1 for length, taps, step, pad, gap in axes
+    )
+    return Sweep._make((channels, height, width, *window, *layer.stride, *layer.padding, *layer.dilation))
 
 
 class Rows(NamedTuple):
@@ -141,7 +143,8 @@ def locate(number, SWEEP: tl.constexpr, PLAN: tl.constexpr):
         TALL: tl.constexpr = (SWEEP.height + PLAN.box.height - 1) // PLAN.box.height
         BROAD: tl.constexpr = (SWEEP.width + PLAN.box.width - 1) // PLAN.box.width
         sample = block // (TALL * BROAD) * PLAN.box.samples
-        corner = (sample, block // BROAD % TALL * PLAN.box.height, block % BROAD * PLAN.box.width)
+        h, w = block // BROAD % TALL * PLAN.box.height, block % BROAD * PLAN.box.width
+        corner = (sample, h, w)  # type: ignore[assignment]
     return corner, number % ACROSS * PLAN.channels
 
 

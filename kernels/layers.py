@@ -89,7 +89,8 @@ def _pools_pairs(tail: Tail, pool: Pool) -> bool:
 def _device(device: torch.device) -> tuple[str, Device]:
     found = torch.cuda.get_device_properties(device)
     capability = 10 * found.major + found.minor
-    return found.name, Device(capability, found.multi_processor_count, found.shared_memory_per_block_optin)
+    shared_bytes = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return found.name, Device(capability, found.multi_processor_count, shared_bytes)
 
 
 def choose(problem: Problem, operands: Operands) -> Plan:

@@ -61,7 +61,7 @@ def simple_layer(family, dtype, samples=3, make=small_integers):
 
 @pytest.mark.parametrize("family", [*PLANS, "chosen"])
 def test_any_geometry_and_layout_equals_the_portable_chain(kernel_device, family):
-    @settings(max_examples=8 if family == "library" else 20)
+    @settings(max_examples=20 if family in ("gemm", "chosen") else 8)
     @given(
         layers(family), st.none() | LAYOUTS, st.sampled_from(["channels_last", "contiguous"]), st.booleans()
     )

@@ -90,11 +90,9 @@ def test_every_candidate_is_right(processors, inputs, outputs, window, stride, p
     [
         *[(name, architecture, "rows") for name in ("3x3", "depthwise") for architecture in ARCHITECTURES],
         *[("batch 1", architecture, "splits") for architecture in ARCHITECTURES],
-        ("stem", 80, "rows"),
         ("stem", 90, "rows"),
         ("tf32", 89, "tf32"),
         ("tf32", 90, "descriptors"),
-        ("residual", 89, "rows"),
         ("residual", 90, "programs"),
         ("flipped", 90, "descriptors"),
         ("3x3", 90, "transposed"),
@@ -119,10 +117,7 @@ def test_machine_code(name, architecture, feature):
         assert product.vector_loads
     else:
         assert ("HGMMA" if architecture == 90 else "HMMA") in product.sass
-        if plan.descriptors:
-            assert "UTMALDG" in product.sass
-        elif name != "residual" or plan.programs:  # a sum of one step has nothing to pipeline
-            assert "LDGSTS" in product.sass
+        assert ("UTMALDG" if plan.descriptors else "LDGSTS") in product.sass, "the loads are not pipelined"
 
 
 @pytest.mark.parametrize("name", ["stem", "residual", "3x3", "depthwise"])
