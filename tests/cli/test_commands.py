@@ -108,7 +108,7 @@ def test_ctrl_c_is_clean_and_the_same_command_resumes(run, monkeypatch):
     @contextmanager
     def interrupting(self, title):
         def advance(unit, done, total):
-            if unit == "trials" and done:
+            if any(Path("broken").rglob("trials-*.parquet")):
                 raise KeyboardInterrupt
 
         yield advance
