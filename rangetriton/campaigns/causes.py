@@ -55,6 +55,10 @@ def explain(compiled: WholePasses, eager: WholePasses, ours: Row, theirs: Row) -
     return Difference(ours["trial"], ours["rule"], ours["sample"], *case.answers, *next(found, fallback))
 
 
+def _answer(row: Row) -> Answer:
+    return Answer(row["outcome"], row["oob"], row["predicted"])
+
+
 class _Case:
     def __init__(self, compiled: WholePasses, eager: WholePasses, ours: Row, theirs: Row) -> None:
         self.compiled, self.rows, self.rule, self.flips = (
@@ -63,7 +67,7 @@ class _Case:
             ours["rule"],
             flips_of(ours),
         )
-        self.answers = tuple(Answer(row["outcome"], row["oob"], row["predicted"]) for row in self.rows)
+        self.answers = _answer(ours), _answer(theirs)
         self.lone, self.trace = Lone(eager, ours["sample"], ours["truth"]), Trace(eager.engine.sites)
         self.run, self.answer = self.lone.run(self.rule, self.flips, self.trace)
         dtypes = {place.dtype for place in self.lone.baseline.places}

@@ -99,4 +99,4 @@ class Comparison:
 
 def _difference(stored: dict[str, Any]) -> Difference:
     answers = {engine: Answer(**known_fields(Answer, stored[engine])) for engine in ("compiled", "eager")}
-    return Difference(**known_fields(Difference, stored) | answers)
+    return Difference(**known_fields(Difference, stored | answers))

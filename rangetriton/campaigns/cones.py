@@ -6,7 +6,7 @@ sends the trial back to run in full, so every finding comes from whole maps.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,14 +38,14 @@ class Boxes(NamedTuple):
         maps.movedim(1, -1)[index] = self.values
 
 
-def _box(like: Tensor, rows: np.ndarray, origins: np.ndarray, size: Sequence[int]) -> tuple[Tensor, ...]:
+def _box(like: Tensor, rows: np.ndarray, origins: np.ndarray, size: Iterable[int]) -> tuple[Tensor, ...]:
     """Indexes a box in each of `rows` of a [sample, y, x, channel] tensor."""
     row, top, left = on_device(np.vstack([rows, origins.T]), like)[:, :, None, None]
     ys, xs = (torch.arange(extent, device=like.device) for extent in size)
     return row, top + ys[:, None], left + xs
 
 
-def _cut(maps: Tensor, rows: np.ndarray, origins: np.ndarray, size: Sequence[int]) -> Tensor:
+def _cut(maps: Tensor, rows: np.ndarray, origins: np.ndarray, size: Iterable[int]) -> Tensor:
     return maps.movedim(1, -1)[_box(maps, rows, origins, size)]
 
 
@@ -90,7 +90,8 @@ class Cones:
 
     def follow(self, chosen: np.ndarray) -> None:
         """`chosen` trials have one flip each, of a neuron, on a sample that never alarms when healthy."""
-        places, boxes = self.trials.place[self.flip_of[chosen]], []
+        boxes: list[Boxes] = []
+        places = self.trials.place[self.flip_of[chosen]]
         entry = np.array([reach.first for reach in self.stages.reach])[places]
         for segment, fields in enumerate(self.stages.fields):
             arriving, boxes = _by_size(boxes), []

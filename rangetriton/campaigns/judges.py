@@ -192,6 +192,7 @@ def _essence(value: Any, depth: int = 4) -> Any:
     """What identifies a callable across processes: no addresses, paths or line numbers."""
     if isinstance(value, int | float | str | bytes | None):
         return value
+    parts: list[Any]
     if isinstance(value, CodeType):
         parts = [value.co_code, value.co_names, value.co_consts]
     elif isinstance(value, partial):

@@ -50,7 +50,8 @@ class Injecting(Run):
         # The table records flipped values, which a fused layer never stores. So the layer runs apart.
         x, weight, bias, *operands, spec = args
         given = ops.arguments(self.layers[row].node) | {"input": x, "weight": weight, "bias": bias}
-        return run_chain(*(self.layer(row, list(given.values()), {}), None, None, *operands, _tail_of(spec)))
+        tail: list[Any] = [self.layer(row, list(given.values()), {}), None, None, *operands, _tail_of(spec)]
+        return run_chain(*tail)
 
 
 class CompiledRun(Injecting, KernelRun):

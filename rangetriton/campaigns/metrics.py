@@ -14,7 +14,7 @@ TRAITS = ("oob", "msb", "retried", "flagged")
 CELLS = len(OUTCOMES) << len(TRAITS)
 
 _CELL = np.arange(CELLS)
-_CORRECT, _SDC, _DUE = (outcome == _CELL >> len(TRAITS) for outcome in (CORRECT, SDC, DUE))
+_CORRECT, _SDC, _DUE = (np.equal(_CELL >> len(TRAITS), outcome) for outcome in (CORRECT, SDC, DUE))
 _OOB, _MSB, _RETRIED, _FLAGGED = (_CELL >> bit & 1 == 1 for bit in range(len(TRAITS)))
 _ALL = _CELL >= 0
 

@@ -1,6 +1,6 @@
 """What a runner is given and what it hands back, and how that becomes rows of the stored tables."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +14,8 @@ from rangetriton.campaigns.metrics import CORRECT, DUE, OUTCOMES, SDC
 from rangetriton.campaigns.sampling import Draw, Place
 from rangetriton.faults import Flip
 from rangetriton.rules import NON_FINITE, OUT_OF_BOUNDS
+
+Tick = Callable[[float], None]  # is told the share of the work that is done
 
 
 @dataclass(frozen=True)

@@ -95,9 +95,9 @@ class Trace:
             self.keep = len(self.sites)
         if self.keep == len(self.sites):
             self.maps = maps.clone()
-        extremes = map(float, (limits[0].min(), limits[1].max(), maps.min(), maps.max()))
+        low, high, smallest, largest = map(float, (limits[0].min(), limits[1].max(), maps.min(), maps.max()))
         alarms = bool(flags & OUT_OF_BOUNDS), bool(flags & NON_FINITE)
-        self.sites.append(SiteRange(self.names[slot.row], *extremes, *alarms))  # type: ignore[call-arg]
+        self.sites.append(SiteRange(self.names[slot.row], low, high, smallest, largest, *alarms))
         bounds = limits.view(2, 1, -1, *[1] * (maps.ndim - 2))
         self.margins.append(float((maps / bounds - 1).abs().nan_to_num(math.inf).min()))
 
@@ -134,7 +134,7 @@ class Lone:
         return self.baseline.places[self._positions[flip.target, flip.layer, flip.call]]
 
     def run(self, rule: str, flips: Sequence[Flip], trace: Trace | None = None) -> tuple[Pass, Answer]:
-        run = self.passes.execute(self.sample, rule, self._hits(flips), trace and trace.run)
+        run = self.passes.execute(self.sample, rule, self._hits(flips), trace.run if trace else None)
         judge, oob = self.passes.judge, run.first_site >= 0
         if run.non_finite:
             return run, Answer("due", oob, None if self.truth is None else -1)

@@ -40,7 +40,7 @@ class Schedule:
         self.settings, self.samples = worker.settings, len(worker.dataset)
         self._progress = progress if team.leads else None
         self._done = {"samples": 0, "trials": 0}
-        self._total = dict(self._done)
+        self._total, self._reported = dict(self._done), 0
         self._round = max(_TRIALS_PER_ROUND, _TRIALS_PER_SAMPLE * self.samples)
         self._active = team.ask_leader(lambda: [i for i, s in enumerate(stores) if not s.manifest.complete])
 
@@ -49,21 +49,18 @@ class Schedule:
             return
         started, looks = time.perf_counter(), stopping.looks_of(self.settings)
         self._total["trials"] = looks[0] * len(self._active)
-        surveyed = self._survey(min(looks[0], self._round))
+        self._survey(min(looks[0], self._round))
         answers = self.worker.answers = self.worker.answers or self.team.ask_leader(self._stored_answers)
         for start, stop in zip([0, *looks], looks, strict=False):
             if start:
                 self._total["trials"] += (stop - start) * len(self._active)
-            self._work(self._units(start, stop, answers.eligible, surveyed))
+            self._work(self._units(start, stop, answers.eligible))
             self._active = self.team.ask_leader(partial(self._look, stop, stop == looks[-1], started))
             if not self._active:
                 return
 
-    def _survey(self, stop: int) -> np.ndarray:
-        """Run every sample without faults and, while its activations are at hand, its first trials.
-
-        Returns which of the trials before `stop` the survey is responsible for.
-        """
+    def _survey(self, stop: int) -> None:
+        """Run every sample without faults and, while its tensors are at hand, its trials before `stop`."""
         trials, known = np.arange(stop), self.worker.answers
         if known is None:
             choices, samples = (
@@ -73,35 +70,40 @@ class Schedule:
         else:
             choices = samples_of(self.settings.seed, trials, known.eligible)
             samples = np.unique(choices)
-        unseen = self.team.ask_leader(lambda: [self._unseen(self.stores[i]) for i in self._active])
+        states = self.team.ask_leader(lambda: [self._seen_and_eligible(self.stores[i]) for i in self._active])
+        seen, eligible = np.transpose(states, (1, 0, 2))
         missing = self._missing(0, stop)
+        if known is None:
+            missing &= (eligible | ~seen)[:, choices]
         self._total["samples"] = len(samples)
-        self._advance("samples", len(samples) - int(np.any(unseen, 0)[samples].sum()))
-        planned, units = np.zeros(stop, bool), []
-        for chunk, own in self._chunks(samples, choices):
-            own = own[: self.worker.trials_per_unit(chunk[0])]
-            planned[own] = True
-            if (new := np.array(unseen)[:, chunk]).any():
-                units.append(Unit(chunk, trials[own], choices[own], self._active, missing[:, own], new))
-        self._work(units)
-        return planned
+        self._advance("samples", int(seen.all(0)[samples].sum()))
+        self._work(self._planned(samples, trials, choices, missing, ~seen))
 
-    def _units(self, start: int, stop: int, eligible: np.ndarray, surveyed: np.ndarray) -> Iterator[Unit]:
+    def _units(self, start: int, stop: int, eligible: np.ndarray) -> Iterator[Unit]:
         for first in range(start, stop, self._round):
             trials = np.arange(first, min(first + self._round, stop))
             missing = self._missing(first, first + len(trials), count=first > 0)
-            if first == 0:
-                kept = missing.any(0) | ~surveyed | ~self._kept_first_choice(trials, eligible)
-                trials, missing = trials[kept], missing[:, kept]
+            if first == 0:  # what the survey left
+                left = missing.any(0) | ~eligible[first_choices(self.settings.seed, trials, self.samples)]
+                trials, missing = trials[left], missing[:, left]
             choices = samples_of(self.settings.seed, trials, eligible)
-            for chunk, own in self._chunks(np.unique(choices), choices):
-                size = self.worker.trials_per_unit(chunk[0])
-                for part in np.array_split(own, -(-len(own) // size)):
-                    if missing[:, part].any():
-                        yield Unit(chunk, trials[part], choices[part], self._active, missing[:, part])
+            yield from self._planned(np.unique(choices), trials, choices, missing)
 
-    def _kept_first_choice(self, trials: np.ndarray, eligible: np.ndarray) -> np.ndarray:
-        return eligible[first_choices(self.settings.seed, trials, self.samples)] | self.worker.repeats
+    def _planned(
+        self,
+        samples: np.ndarray,
+        trials: np.ndarray,
+        choices: np.ndarray,
+        missing: np.ndarray,
+        unseen: np.ndarray | None = None,
+    ) -> Iterator[Unit]:
+        """The units that have something left to do. A chunk's first also gives its healthy rows."""
+        for chunk, own in self._chunks(samples, choices):
+            new = unseen[:, chunk] if unseen is not None and unseen[:, chunk].any() else None
+            for part in np.array_split(own, max(1, -(-len(own) // self.worker.trials_per_unit(chunk[0])))):
+                if new is not None or missing[:, part].any():
+                    yield Unit(chunk, trials[part], choices[part], self._active, missing[:, part], new)
+                new = None
 
     def _chunks(self, samples: np.ndarray, choices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Groups of samples that share a baseline, each with its positions in `choices`."""
@@ -118,15 +120,20 @@ class Schedule:
         pending = iter(units)
         while step := list(islice(pending, self.team.size)):
             mine = step[self.team.rank : self.team.rank + 1]
-            for finished in self.team.gather([self.worker.run(unit) for unit in mine]):
+            for finished in self.team.gather([self.worker.run(unit, self._partway) for unit in mine]):
                 for pieces in finished:
                     for campaign, trials, healthy in pieces:
-                        # Trials first: a sample with a healthy row is not surveyed again.
                         self.stores[campaign].add_trials(trials)
                         self.stores[campaign].add_healthy(healthy)
                     rules = len(self.settings.rules)
                     self._advance("samples", max(len(piece.healthy) for piece in pieces) // rules)
                     self._advance("trials", sum(len(piece.trials) for piece in pieces) // rules)
+
+    def _partway(self, trials: int) -> None:
+        """Report about this many trials' worth of the unit under way."""
+        if self._progress and self._done["trials"] + trials > self._reported:
+            self._reported = self._done["trials"] + trials
+            self._progress("trials", self._reported, self._total["trials"])
 
     def _advance(self, stage: str, amount: int) -> None:
         is_start = not self._done[stage]
@@ -147,8 +154,10 @@ class Schedule:
         self._advance("trials", int((~missing).sum()) if count else 0)
         return missing
 
-    def _unseen(self, store: Store) -> np.ndarray:
-        return ~np.isin(np.arange(self.samples), store.healthy()["sample"].to_numpy())
+    def _seen_and_eligible(self, store: Store) -> tuple[np.ndarray, np.ndarray]:
+        healthy = store.healthy()
+        seen = np.isin(np.arange(self.samples), healthy["sample"].to_numpy())
+        return seen, answers_in(healthy, self.samples).eligible
 
     def _stored_answers(self) -> Answers:
         answers = answers_in(self.stores[self._active[0]].healthy(), self.samples)

@@ -58,7 +58,7 @@ class Cutter:
 
     def segments(self) -> list[Segment]:
         body = list(self._varying)[len(self._inputs) :]
-        outputs = list(self._lowered.graph.output_node().args[0])  # type: ignore[arg-type]
+        outputs: list[Node] = list(self._lowered.graph.output_node().args[0])  # type: ignore[arg-type]
         last_read = {x: i for i, node in enumerate(body) for x in node.all_input_nodes}
         last_read |= dict.fromkeys(outputs, len(body))
         segments, start, layers = [], 0, 0

@@ -64,7 +64,7 @@ class Settings:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Settings":
         faults = [Faults(**known_fields(Faults, part)) for part in stored["faults"]]
-        return cls.checked(**known_fields(cls, stored) | {"faults": faults})
+        return cls.checked(**known_fields(cls, stored | {"faults": faults}))
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Manifest:
             "sites": tuple(stored["sites"]),
             "alpha": probability("alpha", stored["alpha"]),
         }
-        return cls(**known_fields(cls, stored) | nested)
+        return cls(**known_fields(cls, stored | nested))
 
 
 def known_fields(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:

@@ -41,7 +41,7 @@ class Budget(NamedTuple):
     @staticmethod
     def on(device: torch.device) -> "Budget":
         if device.type != "cuda":
-            return Budget(tensor=16 << 20, waiting=512 << 20, baseline=768 << 20, unit=1 << 33)
+            return Budget(tensor=16 << 20, waiting=512 << 20, baseline=768 << 20, unit=1 << 32)
         # Not the free memory, which would make batches, and so roundings, differ from run to run.
         memory = torch.cuda.get_device_properties(device).total_memory
         return Budget(tensor=memory // 40, waiting=memory // 6, baseline=memory // 6, unit=1 << 39)
@@ -116,7 +116,7 @@ class Stages:
         self.engine, self.dataset, self.judge, self.fit = engine, dataset, judge, fit
         self.analysis = analysis = fit.analysis
         self.region = engine.executor.network.regions[""]
-        self._batch = ops.value(analysis.captured.inputs[fit.batched.index(True)]).shape[0].node.expr
+        self._batch = analysis.captured.inputs[fit.batched.index(True)].meta["val"].shape[0].node.expr
         cutter = Cutter(engine.graph(analysis), self._batch)
         self.segments, self._sizes = cutter.segments(), cutter.sizes
         self.places = engine.places([(layer, layer.call, fit) for layer in analysis.layers], _PROBE)

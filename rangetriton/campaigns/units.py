@@ -12,7 +12,7 @@ from rangetriton.campaigns import formats
 from rangetriton.campaigns.dataset import Dataset
 from rangetriton.campaigns.judges import Judge, Top1
 from rangetriton.campaigns.lowering import Engine
-from rangetriton.campaigns.outcomes import Answers, Baseline, Outcomes, Trials, healthy_rows, trial_rows
+from rangetriton.campaigns.outcomes import Answers, Baseline, Outcomes, Tick, Trials, healthy_rows, trial_rows
 from rangetriton.campaigns.retry import Retry
 from rangetriton.campaigns.sampling import Place, Sampler
 from rangetriton.campaigns.settings import Settings
@@ -30,7 +30,7 @@ class Route(Protocol):
     trials_per_unit: int
 
     def baseline(self, samples: np.ndarray) -> Baseline: ...
-    def run(self, baseline: Any, trials: Trials, rules: Sequence[str]) -> Outcomes: ...
+    def run(self, baseline: Any, trials: Trials, rules: Sequence[str], tick: Tick) -> Outcomes: ...
 
 
 class Unit(NamedTuple):
@@ -86,7 +86,7 @@ class Worker:
 
     def __init__(self, route: Routes, campaigns: Sequence[Settings], answers: Answers | None) -> None:
         self.route, self.dataset, self.engine = route, route.dataset, route.engine
-        self.settings, self.answers, self.repeats = campaigns[0], answers, answers is not None
+        self.settings, self.answers = campaigns[0], answers
         self._samplers: Callable[[tuple[Place, ...]], list[Sampler]] = functools.lru_cache(maxsize=32)(
             lambda places: [Sampler(settings.faults, places) for settings in campaigns]
         )
@@ -103,7 +103,8 @@ class Worker:
         share = len(self.samplers) * max(1, self.flips_per_trial / _USUAL_FLIPS)
         return max(1, int(self.route(sample).trials_per_unit / share))
 
-    def run(self, unit: Unit) -> list[Piece]:
+    def run(self, unit: Unit, partway: Callable[[int], None]) -> list[Piece]:
+        """`partway` is told how many of the wanted trials the work so far amounts to, short of all."""
         route, rules = self.route(unit.samples[0]), self.settings.rules
         if self._baseline is None or not np.array_equal(self._baseline.samples, unit.samples):
             self._baseline = None  # before the next takes as much memory again
@@ -113,12 +114,17 @@ class Worker:
         answers = own if self.answers is None else Answers(*(column[unit.samples] for column in self.answers))
         rows = np.searchsorted(unit.samples, unit.choices)
         kept = answers.eligible[rows]
+        wanted = int(unit.missing[:, kept].sum())
+
+        def tick(share: float) -> None:
+            partway(int(share * (wanted - 1)))
+
         table = self._trial_rows(
-            route, baseline, unit.campaigns, unit.trials[kept], rows[kept], answers.classes
+            route, baseline, unit.campaigns, unit.trials[kept], rows[kept], answers.classes, tick
         )
         healthy, unseen = formats.HEALTHY_SCHEMA.empty_table(), np.zeros((len(unit.campaigns), 0), bool)
         if unit.unseen is not None:
-            outcomes = route.run(baseline, Trials.fault_free(len(unit.samples)), rules)
+            outcomes = route.run(baseline, Trials.fault_free(len(unit.samples)), rules, lambda share: None)
             digests, unseen = self.dataset.digests[unit.samples], unit.unseen
             healthy = healthy_rows(
                 unit.samples, digests, self._labels(baseline), own, outcomes, rules, self.engine.sites
@@ -149,6 +155,7 @@ class Worker:
         numbers: np.ndarray,
         rows: np.ndarray,
         classes: np.ndarray,
+        tick: Tick,
     ) -> pa.Table:
         """The rows of each campaign in turn."""
         if not len(numbers):
@@ -156,7 +163,7 @@ class Worker:
         samplers, rules = self._samplers(baseline.places), self.settings.rules
         on_device = torch.from_numpy(numbers).to(self.engine.device)
         trials = Trials.of(rows, [samplers[i].draw(self.settings.seed, on_device) for i in campaigns])
-        outcomes = route.run(baseline, trials, rules)
+        outcomes = route.run(baseline, trials, rules, tick)
         if self._retry is not None:
             self._retry.run(baseline, trials, rules, outcomes)
         identity = (np.tile(numbers, len(campaigns)), baseline.samples[trials.row], classes[trials.row])

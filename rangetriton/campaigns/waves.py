@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rangetriton.campaigns.cones import Boxes, Cones
 from rangetriton.campaigns.injection import Hits, Note, damaged_copy, masks_of, record
-from rangetriton.campaigns.outcomes import Outcomes, Trials, ranges
+from rangetriton.campaigns.outcomes import Outcomes, Tick, Trials, ranges
 from rangetriton.campaigns.patching import on_device
 from rangetriton.campaigns.staging import Cached, Stages
 from rangetriton.campaigns.whole_passes import hits_by_place
@@ -42,8 +42,8 @@ class _Waiting(NamedTuple):
 
 
 class Waves(Stages):
-    def run(self, baseline: Cached, trials: Trials, rules: Sequence[str]) -> Outcomes:
-        wave = _Wave(self, baseline, trials, rules)
+    def run(self, baseline: Cached, trials: Trials, rules: Sequence[str], tick: Tick) -> Outcomes:
+        wave = _Wave(self, baseline, trials, rules, tick)
         needs_copy = np.array([not reach.rows for reach in self.reach])[trials.place]
         alone = np.unique(trials.owner[needs_copy])
         together = np.setdiff1d(np.arange(len(trials.row)), alone)
@@ -63,7 +63,9 @@ class Waves(Stages):
 
 
 class _Wave:
-    def __init__(self, stages: Stages, baseline: Cached, trials: Trials, rules: Sequence[str]) -> None:
+    def __init__(
+        self, stages: Stages, baseline: Cached, trials: Trials, rules: Sequence[str], tick: Tick
+    ) -> None:
         self.stages, self.baseline, self.trials, self.rules = stages, baseline, trials, rules
         self.outcomes = Outcomes.harmless(trials, len(rules), baseline.classes)
         self.masks, self.starts = masks_of(trials, stages.places), trials.starts()
@@ -78,6 +80,8 @@ class _Wave:
         is_neuron = np.array([place.target == "neuron" for place in stages.places])[trials.place]
         self.has_cone = self.may_vanish & (np.diff(self.starts) == 1)
         self.has_cone[trials.owner[~is_neuron]] = False
+        # For progress: the segments that trials have run, and those that trials not yet started may.
+        self.tick, self.spent, self.unstarted = tick, 0, int((self.end - self.entry).sum())
         self.forked = np.zeros(len(trials.row), bool)
         self.waiting: defaultdict[tuple[int, int], list[_Waiting]] = defaultdict(list)  # by segment and rule
 
@@ -85,6 +89,7 @@ class _Wave:
         stages = self.stages
         self.fixed = stages.engine.fixed(stages.region, stages.analysis, damaged) + self.baseline.shared
         joining = self._joining(chosen)
+        self.unstarted -= int((self.end - self.entry[chosen]).sum())
         while self.waiting or joining:
             key = self._most_pressing() or min([*self.waiting, *joining])
             parts, room = [], stages.capacity[key[0]]
@@ -98,6 +103,10 @@ class _Wave:
                     elif not queues[key]:
                         del queues[key]
             self._step(*key, parts)
+            self.spent += stages.capacity[key[0]] - room
+            queued = (*self.waiting.items(), *joining.items())
+            ahead = sum((self.end - at) * len(part.trials) for (at, _), queue in queued for part in queue)
+            self.tick(self.spent / (self.spent + ahead + self.unstarted))
 
     def finish(self) -> Outcomes:
         self.outcomes.share(np.flatnonzero(~self.forked))

@@ -15,7 +15,7 @@ from rangetriton.campaigns.dataset import Dataset
 from rangetriton.campaigns.injection import Hits, Note, damaged_copy, masks_of, record
 from rangetriton.campaigns.judges import Judge
 from rangetriton.campaigns.lowering import Engine, Injecting
-from rangetriton.campaigns.outcomes import Baseline, Outcomes, Trials, classes_of
+from rangetriton.campaigns.outcomes import Baseline, Outcomes, Tick, Trials, classes_of
 from rangetriton.campaigns.sampling import Place
 from rangetriton.graph.layers import LayerCall
 from rangetriton.runtime.regions import Fit, Region
@@ -57,11 +57,12 @@ class WholePasses:
         places, classes = self.engine.places(run.calls, self.copies), classes_of(self.judge, run.output, 1)
         return _Baseline(samples, places, classes, np.array([not run.non_finite]), run)
 
-    def run(self, baseline: _Baseline, trials: Trials, rules: Sequence[str]) -> Outcomes:
+    def run(self, baseline: _Baseline, trials: Trials, rules: Sequence[str], tick: Tick) -> Outcomes:
         outcomes = Outcomes.harmless(trials, len(rules), baseline.classes)
         masks, starts = masks_of(trials, baseline.places), trials.starts()
         for number in range(len(trials.row)):
             trial, flips = np.array([number]), np.arange(starts[number], starts[number + 1])
+            tick(number / len(trials.row))
             hits = hits_by_place(trials, masks, flips, baseline.places)
             for column, rule in enumerate(rules):
                 is_known = not hits and (baseline.run.first_site < 0 or rule == "monitor")

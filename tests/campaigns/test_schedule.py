@@ -41,11 +41,11 @@ def interrupt_after(trials):
 
 def test_an_interrupted_campaign_resumes_to_the_same_table(labelled, tmp_path):
     expected = labelled.run(FAULTS, trials=120)
-    for trials in (1, 70, 170):
+    for trials in (25, 70, 190):
         with pytest.raises(KeyboardInterrupt):
             labelled.run(FAULTS, trials=120, out=tmp_path, progress=interrupt_after(trials))
     unfinished = CampaignResult.load(tmp_path / "2-neuron-faults")
-    assert not unfinished.manifest.complete and 85 <= unfinished.trial_count < 120
+    assert not unfinished.manifest.complete and 80 <= unfinished.trial_count < 120
     # As if killed between the two campaigns' writes.
     max((tmp_path / "1-weight-fault" / "unfinished").glob("trials-*")).unlink()
     reports = []
@@ -58,12 +58,14 @@ def test_an_interrupted_campaign_resumes_to_the_same_table(labelled, tmp_path):
             "trials.parquet",
         ]
     assert ("samples", 24, 24) in reports and reports[-1] == ("trials", 240, 240)
+    counts = [done for stage, done, _ in reports if stage == "trials"]
+    assert counts == sorted(counts) and counts[0] >= 100
     assert labelled.run(FAULTS, trials=120, out=tmp_path, progress=interrupt_after(0))[0].trial_count == 120
 
 
 def test_without_a_folder_an_interruption_says_where_the_trials_are(labelled):
     with pytest.raises(KeyboardInterrupt) as caught:
-        labelled.run(FAULTS, trials=120, progress=interrupt_after(1))
+        labelled.run(FAULTS, trials=120, progress=interrupt_after(25))
     folder = re.search("out='(.*)'", caught.value.__notes__[0])[1]
     assert CampaignResult.load(f"{folder}/1-weight-fault").trial_count > 0
     shutil.rmtree(folder)
@@ -72,7 +74,7 @@ def test_without_a_folder_an_interruption_says_where_the_trials_are(labelled):
 def test_resuming_with_other_batches_runs_each_trial_once(labelled, tmp_path, monkeypatch):
     expected = labelled.run(FAULTS, trials=60)[1]
     with pytest.raises(KeyboardInterrupt):
-        labelled.run(FAULTS, trials=60, out=tmp_path, progress=interrupt_after(1))
+        labelled.run(FAULTS, trials=60, out=tmp_path, progress=interrupt_after(25))
     monkeypatch.setattr(units.Worker, "trials_per_unit", lambda self, sample: 25)
     monkeypatch.setattr(labelled._routes("compiled")(0), "samples_per_baseline", 5)
     result = labelled.run(FAULTS, trials=60, out=tmp_path)[1]

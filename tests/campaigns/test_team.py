@@ -25,6 +25,6 @@ def test_two_workers_one_of_them_killed_give_the_table_of_one_process(tmp_path, 
     shares = [int(count) for count in re.findall(r"attempt 1: (\d+) units, 200 trials", finished.stdout)]
 
     alone, run = [], units.Worker.run
-    monkeypatch.setattr(units.Worker, "run", lambda self, unit: alone.append(unit) or run(self, unit))
+    monkeypatch.setattr(units.Worker, "run", lambda *args: alone.append(args) or run(*args))
     assert CampaignResult.load(tmp_path).trials.equals(worker.campaign().trials)
     assert len(shares) == 2 and min(shares) > 0 and sum(shares) == len(alone) - 2

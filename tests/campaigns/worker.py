@@ -27,11 +27,11 @@ if __name__ == "__main__":
         [],
     )
 
-    def mortal(self, unit):
+    def mortal(self, unit, partway):
         done.append(unit)
         if (rank, attempt, len(done)) == ("1", "0", 2):
             os.kill(os.getpid(), signal.SIGKILL)
-        return run(self, unit)
+        return run(self, unit, partway)
 
     units.Worker.run = mortal
     result = campaign(out=sys.argv[1])
