@@ -1,5 +1,6 @@
 """A protected module in the form that is exported: plain containers, and its bounds among its buffers."""
 
+import inspect
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -44,7 +45,7 @@ class Subject:
         for x in itertools.compress(inputs, self.varying):
             shapes[x] = {0: torch.export.Dim.DYNAMIC(min=1)}
         args, kwargs = (tuple(inputs), {}) if flat else self.plain_arguments(inputs)
-        module = _Standalone(self, flat)
+        module = _Standalone(self, flat, [*(f"input_{i}" for i in range(len(args))), *kwargs])
         program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
         # Only an archive would enforce such a limit.
         if any(sizes.upper < _LARGEST_BATCH for sizes in program.range_constraints.values()):
@@ -55,7 +56,7 @@ class Subject:
 class _Standalone(nn.Module):
     """Holds the weights under the model's own keys."""
 
-    def __init__(self, subject: Subject, flat: bool) -> None:
+    def __init__(self, subject: Subject, flat: bool, parameters: Sequence[str]) -> None:
         super().__init__()
         self.subject, self.flat, self.training = subject, flat, False
         model = owned_copy(subject.executor.model).requires_grad_(False)
@@ -65,7 +66,15 @@ class _Standalone(nn.Module):
             vars(self)[table] = vars(model)[table]
         self.register_buffer("rangetriton_limits", subject.executor.limits.clone())
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return self._run(args, kwargs)
+
+        # torch 2.11 cannot match dynamic sizes with arguments that arrive through **kwargs.
+        named = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in parameters]
+        forward.__signature__ = inspect.Signature(named)  # type: ignore[attr-defined]
+        self.forward = forward
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         subject, limits = self.subject, self.rangetriton_limits
         call = subject.call(trees.flatten((args, kwargs))[0])
         result, status = tracing.record(subject.executor, call, self, limits, subject.rule, subject.spoil)  # type: ignore[arg-type]
