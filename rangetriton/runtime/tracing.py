@@ -122,7 +122,7 @@ def _pass_on_assumptions(captured: Captured, inputs: Sequence[Tensor]) -> None:
         for node, x in zip(captured.inputs, inputs, strict=True)
         for pair in zip(value(node).shape, x.shape, strict=True)
     ]
-    symbolic = [(ours.node, theirs) for ours, theirs in sizes if isinstance(ours, torch.SymInt)]
+    symbolic: list[Any] = [(ours.node, theirs) for ours, theirs in sizes if isinstance(ours, torch.SymInt)]
     symbols = {node._expr: theirs for node, theirs in symbolic if node._expr.is_Symbol}
 
     def translate(expression: Any) -> Any:
