@@ -53,13 +53,13 @@ class Trials(NamedTuple):
         """Trial `t` has the flips from `starts[t]` up to `starts[t + 1]`."""
         return np.searchsorted(self.owner, np.arange(len(self.row) + 1))
 
-    def flips(self, chosen: range, places: Sequence[Place], sample: int | None = None) -> list[Flip]:
+    def flips(self, chosen: Sequence[int], places: Sequence[Place]) -> list[Flip]:
         found = []
         for i in chosen:
             place = places[self.place[i]]
             index = np.unravel_index(self.element[i], place.shape)
             found.append(
-                Flip(place.target, place.layer, tuple(map(int, index)), self.bit[i], sample, place.call)
+                Flip(place.target, place.layer, tuple(map(int, index)), self.bit[i], call=place.call)
             )
         return found
 

@@ -23,17 +23,18 @@ class Retry:
         self._fault_free = functools.lru_cache(maxsize=1)(self._unprotected)
 
     def run(self, baseline: Baseline, trials: Trials, rules: Sequence[str], outcomes: Outcomes) -> None:
-        starts = trials.starts()
+        starts, happened = trials.starts(), ~(np.isnan(outcomes.old) & np.isnan(outcomes.new))
         for trial, column in np.argwhere(outcomes.flags):
             module, sample = self._module(rules[column]), baseline.samples[trials.row[trial]]
-            flips = trials.flips(range(starts[trial], starts[trial + 1]), baseline.places)
-            args, kwargs = self.dataset.call([sample])
+            # Not those that found no element to hit.
+            own = [i for i in range(starts[trial], starts[trial + 1]) if happened[i, column]]
+            flips, (args, kwargs) = trials.flips(own, baseline.places), self.dataset.call([sample])
             stored = [flip for flip in flips if flip.target == "weight"]
             module.reset_alarms()
             module.corrupt(stored)
             output, status = module.checked(*args, flips=[f for f in flips if f.target == "neuron"], **kwargs)
             if stored and not module.alarms():
-                module.scrub()  # no alarm, so the module may not have
+                module.scrub()  # without an alarm, the damage would stay for the next trial
             non_finite = bool(status.non_finite)
             outcomes.flags_after_retry[trial, column] = (
                 OUT_OF_BOUNDS * bool(status.out_of_bounds) + NON_FINITE * non_finite
