@@ -20,7 +20,7 @@ def round_inward(limits: Tensor, dtype: torch.dtype) -> Tensor:
     infinity = torch.full_like(near_low, torch.inf)
     near_low = torch.where(near_low < low, near_low.nextafter(infinity), near_low)
     near_high = torch.where(near_high > high, near_high.nextafter(-infinity), near_high)
-    return torch.stack([near_low, near_high]).float()
+    return torch.stack([near_low.float(), near_high.float()])
 
 
 def detect(x: Tensor, limits: Tensor, entered: Tensor | None = None) -> Tensor:

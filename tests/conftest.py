@@ -1,13 +1,9 @@
 import os
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-
-# Last, because the checkout's kernels/ would shadow Hugging Face's package of that name.
-sys.path.append(str(Path(__file__).parent.parent))
 
 from tests.interpreter import kernel_device  # noqa: F401
 

@@ -1,1 +1,0 @@
-"""Triton kernels and their launchers. Installed as `rangetriton.kernels`."""
