@@ -1,9 +1,13 @@
 """Run a layer, its tail and its pooling by a given plan."""
 
+from functools import cache
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from triton import JITFunction
 
+from rangetriton.kernels import convolution, depthwise, elementwise, packing, pooling, repair
 from rangetriton.kernels.convolution import launch_gemm
 from rangetriton.kernels.depthwise import launch_depthwise
 from rangetriton.kernels.elementwise import launch_and_repair, run_tail
@@ -26,6 +30,18 @@ def run_plan(plan: Plan, x: Tensor, layer: Layer, tail: Tail, pool: Pool | None,
 def compile_plan(plan: Plan, x: Tensor, layer: Layer, tail: Tail, pool: Pool | None, out: Tensor) -> None:
     """Compile the kernels of one of our own plans, and launch nothing."""
     _launch(plan, x, layer, tail, pool, _target(plan, x, layer, pool, out, torch.device("meta")), warmup=True)
+
+
+@cache
+def settle_cache_keys() -> list[str]:
+    """Hash every kernel, in one fixed order.
+
+    In Triton 3.6 a kernel's key depends on which were hashed before it. A search compiles in another order
+    than a run that recalls its choice, which would then find nothing in the disk cache.
+    """
+    modules = (packing, convolution, depthwise, elementwise, pooling, repair)
+    found = (value for module in modules for value in vars(module).values())
+    return [function.cache_key for function in found if isinstance(function, JITFunction)]
 
 
 def _target(

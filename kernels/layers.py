@@ -10,7 +10,7 @@ from triton.runtime.errors import OutOfResources
 
 from rangetriton.kernels import choices, rounding
 from rangetriton.kernels.arguments import has_map_rule
-from rangetriton.kernels.execution import run_plan
+from rangetriton.kernels.execution import run_plan, settle_cache_keys
 from rangetriton.kernels.geometry import sweep_of, view_of
 from rangetriton.kernels.operands import Layer, Pool, Tail
 from rangetriton.kernels.plans import LIBRARY, Device, Plan, Problem, candidates, interpreter_plan
@@ -101,6 +101,7 @@ def choose(problem: Problem, operands: Operands) -> Plan:
     key = (x.device, case)
     if key in _chosen:
         return _chosen[key]
+    settle_cache_keys()
     name, device = _device(x.device)
     plans = {repr(plan): plan for plan in candidates(problem, device)}
     question = repr((name, device, case))

@@ -1,10 +1,12 @@
+import sys
 from functools import partial
 
 import pytest
 import torch
+from triton import JITFunction
 from triton.runtime.errors import OutOfResources
 
-from rangetriton.kernels import execution, layers
+from rangetriton.kernels import convolution, execution, layers, packing, pooling
 from rangetriton.kernels.operands import Layer, Pool, Tail, Window
 from rangetriton.kernels.plans import LIBRARY, Device, candidates
 from tests.kernels.cases import DTYPES, flips_at
@@ -57,6 +59,23 @@ def test_a_choice_outlasts_the_process(searches):
     first = run()
     layers._chosen.clear()
     assert (run(), len(searches)) == (first, 1)
+
+
+def test_disk_cache_keys_do_not_depend_on_the_order_of_compilation(searches, monkeypatch):
+    modules = [module for name, module in sys.modules.items() if name.startswith("rangetriton.kernels.")]
+    functions = [f for module in modules for f in vars(module).values() if isinstance(f, JITFunction)]
+
+    def keys_in_a_new_process(*kernels):
+        for function in functions:
+            monkeypatch.setattr(function, "hash", None)
+            monkeypatch.setattr(function, "used_global_vals", {})
+        execution.settle_cache_keys.cache_clear()
+        layers._chosen.clear()
+        run()
+        return {kernel.__name__: kernel.cache_key for kernel in kernels}
+
+    kernels = [pooling._pool_kernel, packing._pack_kernel, convolution._layer_kernel]
+    assert keys_in_a_new_process(*kernels) == keys_in_a_new_process(*reversed(kernels))
 
 
 def test_nothing_is_timed_or_settled_during_a_capture(searches, monkeypatch):
