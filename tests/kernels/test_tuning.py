@@ -63,7 +63,8 @@ def test_a_broken_candidate_is_passed_over(kernel_device, monkeypatch, broken):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_the_callers_tensors_neither_matter_nor_change(kernel_device, dtype):
+def test_the_callers_tensors_neither_matter_nor_change(kernel_device, dtype, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # as in these plans
     pool = Pool(Window("max", (2, 2), stride=(2, 2)), site(2))
     operands = small_layer(kernel_device, dtype=dtype, pool=pool, flips=flips_at(2, (0, 1, 2, 14)))
     x, layer, tail, pool, out = operands
