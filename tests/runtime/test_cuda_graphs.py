@@ -1,4 +1,5 @@
 import contextlib
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -7,7 +8,7 @@ import torch
 
 import rangetriton as rt
 from rangetriton.runtime.cuda_graphs import CudaGraphs
-from tests.models import SmallResNet
+from tests.models import SmallResNet, lambda_module
 
 
 class PretendGpu:
@@ -64,6 +65,33 @@ def test_too_many_shapes_in_turn_do_not_record_forever(gpu):
         for key in range(40):
             assert graphs.run(key, gpu.launch, [torch.tensor([key])], [gpu.weight])[0] == key
     assert gpu.launches == 8
+
+
+def test_no_garbage_is_collected_during_a_capture_even_one_that_fails(gpu):
+    graphs, collecting = CudaGraphs(), []
+
+    def launch(inputs):
+        collecting.append(gc.isenabled())
+        if gpu.recording:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return gpu.launch(inputs)
+
+    with pytest.warns(UserWarning, match="without CUDA graphs") as warned:
+        results = [graphs.run("key", launch, [torch.tensor([value])], [])[0] for value in (1.0, 2.0, 3.0)]
+    assert (torch.cat(results).tolist(), len(warned)) == ([1, 2, 3], 1)
+    assert collecting == [True, True, False, True, True]
+
+
+@pytest.mark.gpu
+def test_replays_survive_the_release_of_library_workspaces():
+    """`torch.compile(mode="reduce-overhead")` releases them whenever it records."""
+    model = lambda_module(lambda self, x: self.fc(x @ x.mT), fc=torch.nn.Linear(8, 2)).cuda()
+    x = torch.randn(2, 8, 2**16, device="cuda")
+    fast = rt.compile(model, rt.calibrate(model, x))
+    expected = [fast(x) for _ in range(2)][-1]
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    assert torch.equal(fast(x), expected)
 
 
 @pytest.mark.gpu
