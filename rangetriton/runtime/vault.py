@@ -1,7 +1,10 @@
 """Checksums of stored tensors, and a host copy to restore them from."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +27,7 @@ class Vault:
         damaged = [i for i, (a, b) in enumerate(zip(now, self.checksums, strict=True)) if a != b]
         for i in damaged:
             tensor, copy = tensors[i], self.copies[i]
-            if _geometry(tensor) == _geometry(copy):
+            if tensor.device == self.devices[i] and _geometry(tensor) == _geometry(copy):
                 tensor.detach().copy_(copy)
             else:
                 tensor.data = copy.to(self.devices[i], copy=True)
@@ -45,7 +48,15 @@ class Vault:
         return self._summer()
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_addresses": [], "_summer": list}
+        # These follow `torch.load`'s `map_location`, as the guarded tensors do.
+        markers = [torch.empty(0, device=device) for device in self.devices]
+        return {**vars(self), "_addresses": [], "_summer": list, "markers": markers}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        devices = [marker.device for marker in state.pop("markers")]
+        vars(self).update(state, devices=devices, copies=[copy.cpu() for copy in state["copies"]])
+        if devices != state["devices"]:  # each kind of device has a checksum of its own
+            self.checksums = _summer(list(map(Tensor.to, self.copies, devices)))()
 
 
 def _geometry(tensor: Tensor) -> tuple[object, ...]:
@@ -53,8 +64,21 @@ def _geometry(tensor: Tensor) -> tuple[object, ...]:
 
 
 def _summer(tensors: list[Tensor]) -> Callable[[], list[int]]:
-    device = tensors[0].device
-    if device.type == "cuda" and all(tensor.device == device for tensor in tensors):
+    """Each device sums its own tensors, so one that has moved makes no other look damaged."""
+    places: defaultdict[torch.device, list[int]] = defaultdict(list)
+    for i, tensor in enumerate(tensors):
+        places[tensor.device].append(i)
+    summers = [_summer_on(device, [tensors[i] for i in own]) for device, own in places.items()]
+    if len(summers) == 1:
+        return summers[0]
+    order = list(chain(*places.values()))
+    return lambda: [
+        checksum for _, checksum in sorted(zip(order, chain(*(s() for s in summers)), strict=True))
+    ]
+
+
+def _summer_on(device: torch.device, tensors: list[Tensor]) -> Callable[[], list[int]]:
+    if device.type == "cuda":
         from rangetriton.kernels.checksum import Checksummer
 
         checksummer = Checksummer(tensors)

@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+from rangetriton.runtime import vault
+
+
+def test_each_device_sums_its_own_tensors_and_the_order_is_kept(monkeypatch):
+    monkeypatch.setattr(
+        vault, "_summer_on", lambda device, tensors: lambda: [(device.type, len(x)) for x in tensors]
+    )
+    places = [("meta", 3), ("cpu", 1), ("meta", 0), ("cpu", 2)]
+    assert vault._summer([torch.empty(size, device=device) for device, size in places])() == places
+
+
+@pytest.mark.gpu
+def test_a_tensor_that_left_its_device_is_the_only_one_restored():
+    tensors = [torch.randn(4, device="cuda"), torch.randn(4, device="cuda"), torch.randn(4)]
+    kept, expected = vault.Vault("abc", tensors), tensors[1]
+    tensors[1] = torch.zeros(4)
+    assert kept.scrub(tensors) == ["b"]
+    assert torch.equal(tensors[1], expected)
+
+
+def test_a_vault_saved_on_a_gpu_works_where_it_is_loaded():
+    tensors = [torch.ones(4), torch.ones(2)]
+    saved = vault.Vault("ab", tensors).__getstate__()
+    loaded = vault.Vault.__new__(vault.Vault)
+    loaded.__setstate__(saved | {"devices": [torch.device("cuda", 0)] * 2, "checksums": [1, 2]})
+    tensors[1][0] = 5
+    assert (loaded.scrub(tensors), tensors[1].tolist()) == (["b"], [1, 1])
