@@ -11,6 +11,7 @@ class AlarmCounts:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         # One total per stream: two streams adding to the same memory would race.
+        # It has a row per sample, so that a call like the last one costs a single launch.
         self._totals: dict[Hashable, Tensor] = {}
 
     def add(self, alarmed: Tensor) -> None:
@@ -18,9 +19,14 @@ class AlarmCounts:
         if alarmed.is_cuda and torch.cuda.is_current_stream_capturing():
             return  # the user's own graph would overwrite the total at each replay
         key = torch.cuda.current_stream(alarmed.device) if alarmed.is_cuda else None
-        counts = alarmed.sum(0)
         with self._lock:
-            self._totals[key] = counts if key not in self._totals else self._totals[key] + counts
+            total = self._totals.get(key)
+            if total is not None and total.shape == alarmed.shape:
+                self._totals[key] = total + alarmed
+            elif len(alarmed):
+                self._totals[key] = counts = alarmed.long()
+                if total is not None:
+                    counts[0] += total.sum(0)
 
     def read(self, reset: bool) -> list[int]:
         with self._lock:
@@ -30,7 +36,8 @@ class AlarmCounts:
         for stream in totals:
             if isinstance(stream, torch.cuda.Stream):
                 stream.synchronize()
-        return [sum(counts) for counts in zip(*(total.tolist() for total in totals.values()), strict=True)]
+        per_stream = (total.cpu().sum(0).tolist() for total in totals.values())
+        return [sum(counts) for counts in zip(*per_stream, strict=True)]
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A copy of a module starts with no alarms."""
