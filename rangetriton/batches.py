@@ -42,8 +42,11 @@ def read_batches(model: nn.Module, batches: Tensor | Iterable[Any]) -> Iterator[
     weights = [weight for weight in model.parameters() if weight.is_floating_point()]
     one_dtype = len({weight.dtype for weight in weights}) == 1
     for item in batches:
-        args, kwargs, labels = _as_call(item, parameters)
+        args, kwargs, labels = _as_call(item, parameters, samples.listed_images(model, [item], {}))
         size = samples.count(model, args, kwargs)
+        is_one_label = isinstance(labels, int) or getattr(labels, "ndim", None) == 0
+        if is_one_label and isinstance(batches, torch.utils.data.Dataset):
+            raise RangetritonError("`batches` is a Dataset of single samples. Wrap it in a DataLoader.")
         if weights:
             args, kwargs = trees.map_tensors(lambda x: _moved(x, weights[0], one_dtype), (args, kwargs))
         if size:
@@ -65,7 +68,7 @@ def _moved(x: Tensor, weight: Tensor, cast: bool) -> Tensor:
 
 
 def _as_call(
-    item: Any, parameters: Mapping[str, inspect.Parameter]
+    item: Any, parameters: Mapping[str, inspect.Parameter], is_image_list: bool = False
 ) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
     required = [
         name
@@ -83,7 +86,7 @@ def _as_call(
         tensors = [value for value in inputs.values() if isinstance(value, Tensor)]
         # {"image": ..., "label": ...} feeds a plain classifier; any other dict is the model's one argument.
         return (tensors[0] if label_key and len(tensors) == 1 else item,), {}, labels
-    if not isinstance(item, tuple | list) or (len(required) <= 1 and samples.is_image_list(item)):
+    if not isinstance(item, tuple | list) or not item or (len(required) <= 1 and is_image_list):
         return (item,), {}, None
     if len(required) > 1 and isinstance(item[0], Tensor):
         return tuple(item[: len(required)]), {}, item[len(required)] if len(item) > len(required) else None

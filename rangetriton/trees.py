@@ -45,7 +45,9 @@ def _describe(value: Any, tensors: list[Any], whole: Callable[[Any], bool] | Non
     elif isinstance(value, Mapping):
         keys, items = tuple(value.keys()), list(value.values())
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        keys = tuple(field.name for field in dataclasses.fields(value))
+        # With what __post_init__ has added.
+        names = [*(field.name for field in dataclasses.fields(value)), *getattr(value, "__dict__", ())]
+        keys = tuple(name for name in dict.fromkeys(names) if hasattr(value, name) and name[:2] != "__")
         items = [getattr(value, key) for key in keys]
     else:
         return Structure(type(value), value)

@@ -51,3 +51,13 @@ def test_a_list_of_images_is_one_argument():
 def test_a_folder_name_is_refused():
     with pytest.raises(RangetritonError, match="not str"):
         next(read_batches(tiny_cnn(), "photos/"))
+
+
+def test_a_pair_of_sequences_is_no_list_of_images():
+    (batch,) = read_batches(nn.Conv1d(2, 2, 1), [[torch.zeros(3, 2, 9), torch.ones(3, 2, 9)]])
+    assert (batch.size, batch.labels.shape) == (3, (3, 2, 9))
+
+
+def test_a_dataset_of_single_samples_is_refused():
+    with pytest.raises(RangetritonError, match="DataLoader"):
+        next(read_batches(tiny_cnn(), torch.utils.data.TensorDataset(X, Y)))
