@@ -3,6 +3,7 @@
 import json
 import os
 import uuid
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -119,9 +120,9 @@ def _from_json(document: Any) -> Bounds:
             raise BoundsError(f"site {name!r} is listed twice")
         entries[name] = _site_bounds(record, f"site {name!r}")
     chosen = _field(document, "selection", dict)
-    selection = Selection(_field(chosen, "sites", str), _names(chosen, "include"), _names(chosen, "exclude"))
-    if selection.sites not in ("default", "paper"):
+    if chosen.get("sites") not in ("default", "paper"):
         raise BoundsError('its field "selection" names neither "default" nor "paper" sites')
+    selection = Selection(chosen["sites"], _names(chosen, "include"), _names(chosen, "exclude"))
     regions = {
         path: Region(_names(region, "sites"), region.get("example"))
         for path, region in _field(document, "regions", dict).items()
@@ -137,7 +138,22 @@ def _from_json(document: Any) -> Bounds:
             if _numbers(figures, f"the fingerprint of {key!r}", 2 + PROJECTIONS)[0] < 1:
                 raise BoundsError(f"the fingerprint of {key!r} counts no elements")
         weights = {key: tuple(figures) for key, figures in weights.items()}
+    _warn_of_unused_margin(entries, float(margin))
     return Bounds(entries, float(document["margin"]), samples, selection, regions, uncaptured, weights)
+
+
+def _warn_of_unused_margin(entries: dict[str, SiteBounds], margin: float) -> None:
+    follows = [
+        torch.allclose(limits, observed.limits(margin), rtol=1e-3)
+        for limits, observed in entries.values()
+        if observed and limits.any()
+    ]
+    if follows and not any(follows):
+        warnings.warn(
+            f'No site\'s "low" and "high" follow from the file\'s margin of {margin:g}. '
+            "They are what applies: to change the margin, use bounds.with_margin().",
+            stacklevel=5,
+        )
 
 
 def _site_bounds(record: dict[str, Any], where: str) -> SiteBounds:

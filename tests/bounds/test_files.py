@@ -111,3 +111,11 @@ def test_fuzzed_text_loads_or_raises_a_bounds_error(tmp_path, content):
     except rt.BoundsError:
         return
     assert all(-1e39 < low <= high < 1e39 for low, high in bounds.values())
+
+
+def test_an_edited_margin_that_changes_nothing_is_a_warning(tmp_path):
+    path = tmp_path / "bounds.json"
+    rt.calibrate(torch.nn.Linear(4, 4), torch.randn(3, 4)).save(path)
+    path.write_text(path.read_text().replace('"margin": 2.0', '"margin": 3'))
+    with pytest.warns(UserWarning, match="with_margin"):
+        rt.Bounds.load(path)
