@@ -1,8 +1,9 @@
 """Follow the sample and channel axes through a graph."""
 
 import difflib
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,13 +19,56 @@ UNKNOWN = Axes(None, None)
 
 def trace_axes(captured: Captured, batched: Sequence[bool]) -> dict[Node, Axes]:
     """The axes of every tensor. `batched` says which inputs have the samples on their first axis."""
+    batch = batch_sizes(captured, batched)
+    symbols = set().union(*map(_symbols, batch))
+    return _trace(captured, batch, lambda size: bool(_symbols(size) & symbols))
+
+
+def batch_sizes(captured: Captured, batched: Sequence[bool]) -> list[Any]:
+    """The symbolic sizes that count the samples.
+
+    A later input only happens to be as long as the batch if its rows meet every sample, as in `x @ table.T`.
+    """
     first_sizes = [ops.value(x).shape[0] for x, yes in zip(captured.inputs, batched, strict=True) if yes]
-    batch = [size for size in first_sizes if _symbols(size)]
+    sizes = [size for size in first_sizes if _symbols(size)]
+
+    def meets_samples(size: Any) -> bool:
+        both = _symbols(size) | _symbols(sizes[0])
+        return len(both) > 1 and any(
+            both <= set().union(*map(_symbols, shape)) and sum(bool(_symbols(n) & both) for n in shape) > 1
+            for shape in _shapes(captured)
+        )
+
+    return [size for size in sizes if not meets_samples(size)]
+
+
+def probe_axes(captured: Captured, capture_at: Callable[[int], Captured]) -> dict[Node, Axes] | None:
+    """Axes where the model's code fixes the batch size, as `len(x)` does.
+
+    They are read from a second capture, at a prime batch size that divides no other size.
+    """
+    sizes = [size for shape in _shapes(captured) for size in shape if not same(size, 0)]
+    primes = (n for n in itertools.count(3) if all(n % divisor for divisor in range(2, n)))
+    marker = next(n for n in primes if not any(same(size % n, 0) for size in sizes))
+    donor = _trace(capture_at(marker), [marker], lambda size: same(size % marker, 0) and not same(size, 0))
+    ours = [node for node in captured.graph.nodes if ops.is_tensor(node)]
+    return dict(zip(ours, donor.values(), strict=True)) if _outline(ours) == _outline(list(donor)) else None
+
+
+def _shapes(captured: Captured) -> list[torch.Size]:
+    return [ops.value(node).shape for node in captured.graph.nodes if ops.is_tensor(node)]
+
+
+def _outline(nodes: list[Node]) -> list[tuple[str, int]]:
+    return [(str(node.target), ops.value(node).ndim) for node in nodes]
+
+
+def _trace(captured: Captured, batch: list[Any], holds_samples: Callable[[Any], bool]) -> dict[Node, Axes]:
     axes: dict[Node, Axes] = {}
     for node in captured.graph.nodes:
         if ops.is_tensor(node):
             sources = [x for x in ops.operation(node).all_input_nodes if x in axes]
-            sample, fold = _sample_axis(node, sources, axes, batch)
+            sample, fold = _sample_axis(node, sources, axes, batch, holds_samples)
             channel = _channel_axis(node, sources, axes)
             if channel is None and sample is not None and not fold and ops.value(node).ndim == 2:
                 channel = 1 - sample
@@ -36,7 +80,7 @@ def borrow_axes(captured: Captured, donor: dict[Node, Axes]) -> dict[Node, Axes]
     """Axes for a batch of one, where no size gives the sample axis away, from a larger batch's graph."""
     axes = trace_axes(captured, [False] * len(captured.inputs))
     ours, theirs = list(axes), list(donor)
-    keys = [[(str(node.target), ops.value(node).ndim) for node in nodes] for nodes in (ours, theirs)]
+    keys = _outline(ours), _outline(theirs)
     if keys[0] == keys[1]:
         return dict(zip(ours, donor.values(), strict=True))
     for start, donor_start, length in difflib.SequenceMatcher(
@@ -56,11 +100,14 @@ def _symbols(size: Any) -> set[Any]:
 
 
 def _sample_axis(
-    node: Node, sources: list[Node], axes: dict[Node, Axes], batch: list[Any]
+    node: Node,
+    sources: list[Node],
+    axes: dict[Node, Axes],
+    batch: list[Any],
+    holds_samples: Callable[[Any], bool],
 ) -> tuple[int | None, str]:
     shape = ops.value(node).shape
-    symbols = set().union(*map(_symbols, batch))
-    holders = [axis for axis, size in enumerate(shape) if _symbols(size) & symbols]
+    holders = [axis for axis, size in enumerate(shape) if holds_samples(size)]
     if len(holders) != 1:
         return None, ""
     axis = holders[0]

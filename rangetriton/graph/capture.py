@@ -42,6 +42,7 @@ class Captured:
     inputs: list[Node]
     output: trees.Structure
     helpers: nn.Module  # holds the subgraphs that `graph` refers to
+    overwritten: tuple[int, ...]  # the inputs whose new values follow the tensors of `output`
 
     @property
     def outputs(self) -> list[Node]:
@@ -71,25 +72,39 @@ def evaluate(size: Any, symbols: dict[Any, int]) -> int:
 class _FlatCall(nn.Module):
     """Tensors in, tensors out, so that export needs to know none of the user's container types."""
 
-    def __init__(self, model: nn.Module, structure: trees.Structure, outputs: list[trees.Structure]) -> None:
+    def __init__(
+        self, model: nn.Module, structure: trees.Structure, outputs: list[Any], return_writes: bool
+    ) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.return_writes = model, return_writes
         self.unflatten = lambda tensors: trees.unflatten(tensors, structure)
         self.note_output = lambda output: outputs.append(output)
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
         args, kwargs = self.unflatten(tensors)
+        versions = [x._version for x in tensors] if self.return_writes else []
         results, output = trees.flatten(self.model(*args, **kwargs))
-        self.note_output(output)
-        return results
+        overwritten = tuple(i for i, version in enumerate(versions) if tensors[i]._version != version)
+        self.note_output((output, overwritten))
+        return [*results, *(tensors[i] for i in overwritten)]
 
 
-def capture(module: nn.Module, structure: trees.Structure, inputs: Sequence[Input]) -> Captured:
-    """`structure` and `inputs` describe `(args, kwargs)` of a call."""
+def capture(
+    module: nn.Module, structure: trees.Structure, inputs: Sequence[Input], inner: bool = False
+) -> Captured:
+    """`structure` and `inputs` describe `(args, kwargs)` of a call.
+
+    The graph never changes its inputs. An `inner` module is called by code that runs as it is, so its graph
+    returns what it would write to them, and leaves its forward hooks to that code.
+    """
     _refuse_opaque(structure, "takes")
-    outputs: list[trees.Structure] = []
+    outputs: list[tuple[trees.Structure, tuple[int, ...]]] = []
     with TRACING, torch.inference_mode(False), torch.no_grad(), quiet():
-        call = _FlatCall(tracing_copy(module), structure, outputs)
+        call = _FlatCall(tracing_copy(module), structure, outputs, return_writes=inner)
+        if inner:
+            call.model._forward_hooks.clear()
+            if any(part._forward_hooks for part in call.model.modules()):
+                raise CaptureError("a submodule has a forward hook, whose effects the model may need")
         dynamic = [dict.fromkeys(x.varying, torch.export.Dim.AUTO) for x in inputs]
         try:
             examples = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in inputs]
@@ -104,8 +119,8 @@ def capture(module: nn.Module, structure: trees.Structure, inputs: Sequence[Inpu
         except Exception as error:
             first_line = str(error).strip().partition("\n")[0][:160]
             raise CaptureError(f"torch.export failed ({type(error).__name__}: {first_line})") from error
-        _refuse_opaque(outputs[-1], "returns")
-        return _describe(program, outputs[-1])
+        _refuse_opaque(outputs[-1][0], "returns")
+        return _describe(program, *outputs[-1])
 
 
 @contextlib.contextmanager
@@ -140,7 +155,9 @@ def _remove_mutation(program: torch.export.ExportedProgram) -> bool:
     )
 
 
-def _describe(program: torch.export.ExportedProgram, output: trees.Structure) -> Captured:
+def _describe(
+    program: torch.export.ExportedProgram, output: trees.Structure, overwritten: tuple[int, ...]
+) -> Captured:
     graph, signature = program.graph, program.graph_signature
     kinds = [spec.kind for spec in signature.output_specs]
     if any(kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION) for kind in kinds):
@@ -164,7 +181,7 @@ def _describe(program: torch.export.ExportedProgram, output: trees.Structure) ->
         node.meta["calls"] = [
             (_inside(path), key) for key, (path, _) in stack.items() if path.startswith("model")
         ]
-    return Captured(graph, weights, constants, inputs, output, program.graph_module)
+    return Captured(graph, weights, constants, inputs, output, program.graph_module, overwritten)
 
 
 def _inside(path: str) -> str:

@@ -1,11 +1,14 @@
 """Copies of a user's model, so that nothing we do touches the original."""
 
+import contextlib
 import copy
+import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from rangetriton.errors import RangetritonError
 
@@ -20,6 +23,8 @@ def unwrap(model: Any) -> nn.Module:
         raise RangetritonError(
             "A TorchScript module cannot be captured. Pass the nn.Module it was made from."
         )
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise RangetritonError("The model's lazy layers have no weights yet. Load them, or call it once.")
     inner = model._modules.get("_orig_mod") or vars(model).get("_unprotected")
     return model if inner is None else unwrap(inner)
 
@@ -60,8 +65,62 @@ def _copy(model: nn.Module, replace: Callable[[Tensor], Tensor], memo: dict[int,
         for tensor in (*module._parameters.values(), *module._buffers.values(), *vars(module).values()):
             if isinstance(tensor, Tensor) and id(tensor) not in memo:
                 memo[id(tensor)] = replace(tensor)
-    twin = copy.deepcopy(model, memo)
+    try:
+        with _DetachingCopies():
+            twin = copy.deepcopy(model, memo)
+    except (TypeError, RuntimeError, copy.Error) as error:
+        raise RangetritonError(
+            f"The model cannot be copied ({error}). Remove the attribute that copy.deepcopy refuses."
+        ) from error
+    redirect_closures(twin, memo)
     # Not .eval(), which an exported module refuses.
     for module in twin.modules():
         module.training = False
+    return twin
+
+
+def redirect_closures(twin: nn.Module, memo: dict[int, Any]) -> None:
+    """`deepcopy` leaves hooks and lambdas working on the original's modules. `memo` is the one it filled."""
+    for module in twin.modules():
+        for table in (vars(module), module._forward_hooks, module._forward_pre_hooks):
+            for key, item in list(table.items()):
+                if isinstance(item, types.FunctionType):
+                    table[key] = _redirected(item, memo)
+
+
+class _DetachingCopies(TorchFunctionMode):
+    """`deepcopy` refuses results that a model has kept from a call with gradients."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return function(*args, **kwargs or {})
+
+
+def _redirected(item: Any, memo: dict[int, Any], within: tuple[Any, ...] = ()) -> Any:
+    """`item` as the copy should see it. `within` holds the functions that enclose it."""
+    if isinstance(item, types.MethodType) and id(item.__self__) in memo:
+        return types.MethodType(item.__func__, memo[id(item.__self__)])
+    if not isinstance(item, types.FunctionType):
+        return memo.get(id(item), item)
+    if item in within:
+        return item
+
+    def redirect(value: Any) -> Any:
+        return _redirected(value, memo, (*within, item))
+
+    def redirect_cell(cell: types.CellType) -> types.CellType:
+        with contextlib.suppress(ValueError):  # an empty cell
+            if (value := redirect(cell.cell_contents)) is not cell.cell_contents:
+                return types.CellType(value)
+        return cell
+
+    old = (*(item.__closure__ or ()), *(item.__defaults__ or ()))
+    cells = tuple(map(redirect_cell, item.__closure__ or ()))
+    defaults = tuple(map(redirect, item.__defaults__ or ()))
+    if all(a is b for a, b in zip(old, (*cells, *defaults), strict=True)):
+        return item
+    twin = types.FunctionType(item.__code__, item.__globals__, item.__name__, defaults, cells)
+    twin.__kwdefaults__ = item.__kwdefaults__
+    vars(twin).update(vars(item))
     return twin

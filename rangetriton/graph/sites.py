@@ -65,7 +65,7 @@ def find_sites(
             named.add(node)
             places.setdefault(node, ("named", node))
     sites: list[Site] = []
-    gaps = _unknown_activations(flow, places, path)
+    gaps = [*_unknown_activations(flow, places, path), *_unreachable_weights(flow, captured, path)]
     uses: Counter[str] = Counter()
     restricted: set[Node] = set()
     for node in captured.graph.nodes:
@@ -110,10 +110,13 @@ class _Flow:
         self.from_input = depending_on(captured, set(captured.inputs))
         from_weights = depending_on(captured, {*captured.weights, *captured.constants}) - self.from_input
         mixing = [n for n in self.nodes if n in self.from_input and from_weights & set(n.all_input_nodes)]
-        self.layers = [node for node in mixing if ops.op_name(node) in ops.LAYERS | ops.PRODUCTS]
+        with_tails = ops.LAYERS | ops.PRODUCTS | ops.OTHER_LAYERS
+        self.layers = [node for node in mixing if ops.op_name(node) in with_tails]
+        self.recurrent = [node for node in mixing if ops.op_name(node) in ops.RECURRENT]
         sources = {
             *self.layers,
-            *(node for node in mixing if ops.op_name(node) in ("embedding", "batch_norm")),
+            *self.recurrent,
+            *(node for node in mixing if ops.op_name(node) in ops.LOOKUPS | {"batch_norm"}),
         }
         if inputs_are_activations:
             sources |= {n for n in self.from_input if ops.op_name(n) in ops.ACTIVATIONS or ops.is_pool(n)}
@@ -197,6 +200,19 @@ def _module_results(flow: _Flow) -> list[tuple[Node, str]]:
         for call in node.meta["calls"]
         if any(call not in user.meta["calls"] for user in ops.readers(node))
     ]
+
+
+def _unreachable_weights(flow: _Flow, captured: Captured, path: str) -> list[str]:
+    gaps = [
+        (node, f"no site is inside its {ops.op_name(node)}, so faults there can pass")
+        for node in flow.recurrent
+    ]
+    gaps += [
+        (node, "a layer's weight is no parameter or buffer, so flips and scrub() cannot reach it")
+        for node in flow.layers
+        if ops.op_name(node) in ops.LAYERS and ops.arguments(node)["weight"] in captured.constants
+    ]
+    return list({f"{join(path, ops.module_path(node)) or 'the model'}: {gap}": None for node, gap in gaps})
 
 
 def _unknown_activations(flow: _Flow, places: dict[Node, tuple[str, Node]], path: str) -> list[str]:

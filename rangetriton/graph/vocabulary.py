@@ -12,6 +12,10 @@ CONVOLUTIONS = {f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank
 }
 LAYERS = CONVOLUTIONS | {"linear"}
 PRODUCTS = {"matmul", "mm", "bmm", "addmm", "baddbmm", "einsum"}
+# Layers with weights that can be neither injected nor fused. A recurrent one also hides its faults' size.
+RECURRENT = {f"{kind}{cell}" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for cell in ("", "_cell")}
+OTHER_LAYERS = {"bilinear", "deform_conv2d"}
+LOOKUPS = {"embedding", "embedding_bag"}
 SATURATING = {"relu6", "hardtanh", "sigmoid", "hardsigmoid", "tanh"}
 ACTIVATIONS = SATURATING | {
     *("relu", "leaky_relu", "silu", "gelu", "hardswish"),

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
+from rangetriton import trees
 from rangetriton.axes import Axes, to_maps
 from rangetriton.batches import Batch, read_batches
 from rangetriton.bounds import Bounds, Selection, SiteBounds, table
@@ -16,7 +18,7 @@ from rangetriton.bounds.fingerprint import fingerprint
 from rangetriton.bounds.observations import Observed, Peak
 from rangetriton.errors import RangetritonError, choices
 from rangetriton.graph.analysis import Analysis
-from rangetriton.graph.copies import unwrap
+from rangetriton.graph.copies import owned_copy, unwrap
 from rangetriton.graph.guards import insert_guards
 from rangetriton.graph.sites import Site
 from rangetriton.graph.vocabulary import value
@@ -88,7 +90,10 @@ class Layout:
     """A model's regions and sites, as one call shows them."""
 
     def __init__(self, model: nn.Module, selection: Selection, batch: Batch) -> None:
-        self.network, self.uncaptured, calls = discover(model, selection, batch.args, batch.kwargs)
+        # On a copy, because code that cannot be captured runs as it is, and may change its module.
+        self.network, self.uncaptured, calls = discover(
+            owned_copy(model), selection, batch.args, batch.kwargs
+        )
         # Calls were recorded as they happened, so this is execution order.
         analyses = {path: self.network.regions[path].latest for path in calls}
         surveys = {path: analysis.survey for path, analysis in analyses.items() if analysis}
@@ -138,7 +143,7 @@ class _Observer:
         self.batch = batch.size
         self.peaks: dict[int, Tensor] = {}  # [upward and downward, samples, channels]
         with torch.no_grad():
-            self.network.call(batch.args, batch.kwargs, batch.size, self._run_region)
+            result = self.network.call(batch.args, batch.kwargs, batch.size, self._run_region)
         some = next(iter(self.peaks.values()))
         parts = [
             self.peaks.get(row, some.new_zeros(2, batch.size, width)) for row, _, width in self.slots.values()
@@ -152,6 +157,14 @@ class _Observer:
             raise RangetritonError(
                 f"Site {name!r} saw a NaN or Inf in calibration batch {number} (sample {sample}). "
                 "Calibration needs healthy inputs and weights."
+            )
+        if number == 0 and not all(
+            x.isfinite().all() for x in trees.flatten(result)[0] if isinstance(x, Tensor)
+        ):
+            warnings.warn(
+                "The model's output holds a NaN or Inf on healthy data. A protected module flags such "
+                'samples, and turns their outputs into NaN unless on_non_finite="repair".',
+                stacklevel=3,
             )
         return Observed(*map(Peak.of, peaks))
 

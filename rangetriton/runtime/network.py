@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rangetriton import samples, trees
 from rangetriton.bounds import Bounds, Selection
-from rangetriton.errors import BoundsError, CaptureError
+from rangetriton.errors import BoundsError, CaptureError, RangetritonError
 from rangetriton.graph.analysis import Analysis
 from rangetriton.graph.copies import sharing_copy
 from rangetriton.graph.layers import join
@@ -32,8 +32,7 @@ class Network:
         self._host = None if self.whole else sharing_copy(model)
         for path, region in () if self._host is None else self.regions.items():
             stand_in = self._host.get_submodule(path)  # type: ignore[union-attr]
-            stand_in._forward_hooks.clear()  # the captured graph has their effects
-            stand_in._forward_pre_hooks.clear()
+            stand_in._forward_pre_hooks.clear()  # the captured graph has their effects
             stand_in.forward = lambda *args, _region=region, **kwargs: _run(
                 _region, args, kwargs, *_current.get()
             )
@@ -57,6 +56,8 @@ class Network:
     def call(self, args: Sequence[Any], kwargs: dict[str, Any], batch: int, handler: Handler) -> Any:
         if self.whole is not None:
             return _run(self.whole, args, kwargs, handler, batch)
+        # The model's own code may write to its inputs, which are the user's, and which a retry needs again.
+        args, kwargs = trees.map_tensors(Tensor.clone, (args, kwargs))
         token = _current.set((handler, batch))
         try:
             return self._host(*args, **kwargs)  # type: ignore[misc]
@@ -67,7 +68,10 @@ class Network:
 def _run(region: Region, args: Sequence[Any], kwargs: dict[str, Any], handler: Handler, batch: int) -> Any:
     tensors, structure = trees.flatten((tuple(args), kwargs))
     fit = fit_or_explain(region, structure, tensors, batch)
-    return trees.unflatten(handler(region, fit, tensors), fit.analysis.captured.output)
+    captured, results = fit.analysis.captured, handler(region, fit, tensors)
+    for index, written in zip(reversed(captured.overwritten), reversed(results), strict=False):
+        tensors[index].copy_(written)
+    return trees.unflatten(results, captured.output)
 
 
 def fit_or_explain(region: Region, structure: trees.Structure, tensors: list[Tensor], batch: int) -> Fit:
@@ -133,6 +137,10 @@ def _first_calls(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) 
 
     probe = sharing_copy(model)
     for path, module in probe.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise RangetritonError(
+                f"{path!r} is TorchScript, which cannot be captured. Use the nn.Module it was made from."
+            )
         if path:
             module.register_forward_pre_hook(recorder(path), with_kwargs=True, prepend=True)
     args, kwargs = trees.map_tensors(Tensor.clone, (args, kwargs))

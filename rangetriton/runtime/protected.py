@@ -1,6 +1,7 @@
 """The protected module that `compile` and `protect` return."""
 
 import contextlib
+import copy
 import functools
 import itertools
 from collections import Counter
@@ -15,7 +16,7 @@ from rangetriton.batches import Batch
 from rangetriton.bounds import Bounds
 from rangetriton.errors import CaptureError, RangetritonError
 from rangetriton.faults import Flip
-from rangetriton.graph.copies import owned_copy, unwrap
+from rangetriton.graph.copies import owned_copy, redirect_closures, unwrap
 from rangetriton.rules import rule_named
 from rangetriton.runtime import examples, explanation, inspection, recovery, tracing
 from rangetriton.runtime.alarms import AlarmCounts
@@ -30,6 +31,11 @@ from rangetriton.runtime.text_bounds import name_lines
 from rangetriton.runtime.vault import Vault
 
 OnAlarm = str | Callable[..., Any]
+# What makes a module's state_dict.
+_SHARED_STATE = (
+    *("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "_version"),
+    *("_state_dict_pre_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks"),
+)
 
 
 def compile(
@@ -98,8 +104,7 @@ class Protected(nn.Module):
         inner = owned_copy(model)
         # Past nn.Module's __setattr__, so that neither the copy nor a fallback adds keys to the state_dict.
         vars(self).update(_unprotected=inner, _on_alarm=on_alarm, _executor=None)
-        for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
-            vars(self)[table] = vars(inner)[table]
+        vars(self).update({name: getattr(inner, name) for name in _SHARED_STATE})
         self.register_load_state_dict_post_hook(_commit_loaded)
         self._settle()
         self._capture_examples()
@@ -269,20 +274,37 @@ class Protected(nn.Module):
         if self._strict:
             own = {key.removeprefix(prefix): x for key, x in state_dict.items() if key.startswith(prefix)}
             self._bounds.check_weights(own, partial=True)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self._unprotected._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._unprotected._save_to_state_dict(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        """The original's plain attributes, such as `config`. Not its methods: they would run unprotected."""
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            attributes = vars(vars(self).get("_unprotected", self))
-            if name.startswith("_") or name not in attributes or callable(attributes[name]):
-                raise
-            return attributes[name]
+        return getattr(self._unprotected, name) if self._is_originals(name) else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_originals(name):
+            setattr(self._unprotected, name, value)
+            self._executor = None  # its captures have the old value
+        else:
+            super().__setattr__(name, value)
+
+    def _is_originals(self, name: str) -> bool:
+        """Its attributes and properties, such as `config`. Not its methods: they would run unprotected."""
+        inner = vars(self).get("_unprotected")
+        if inner is None or name.startswith("_") or name in vars(self) or hasattr(type(self), name):
+            return False
+        is_property = isinstance(getattr(type(inner), name, None), property)
+        return is_property or (name in vars(inner) and not callable(vars(inner)[name]))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_executor": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        redirect_closures(twin._unprotected, memo)
+        return twin
 
     def extra_repr(self) -> str:
         return f"rule={self._rule!r}, sites={len(self._bounds)}, compiled={self._compiled}"

@@ -13,7 +13,7 @@ from rangetriton import samples, trees
 from rangetriton.bounds import Selection
 from rangetriton.bounds.table import check_sites
 from rangetriton.errors import CaptureError
-from rangetriton.graph.analysis import Analysis, analyse
+from rangetriton.graph.analysis import Analysis, analyse, resized
 from rangetriton.graph.capture import TRACING, Input, evaluate
 from rangetriton.graph.vocabulary import is_tensor, value
 
@@ -128,12 +128,8 @@ class Region:
         alike = [capture for capture in self._captures if capture.kind == kind]
         larger = None
         if batch < 2 and any(batched):
-            doubled = [
-                x._replace(shape=(2, *x.shape[1:])) if yes else x
-                for x, yes in zip(inputs, batched, strict=True)
-            ]
             try:
-                larger = self._find(structure, autocast, doubled, batched, 2).analysis
+                larger = self._find(structure, autocast, resized(inputs, batched, 2), batched, 2).analysis
             except CaptureError:
                 larger = None  # a model for single samples: every value belongs to that one
         inputs = [
@@ -143,7 +139,9 @@ class Region:
         analysis = analyse(self.module, self.path, structure, inputs, batched, self.selection, larger)
         names = [site.name for site in analysis.sites]
         self.sites = names if self.sites is None else self.sites
-        check_sites(self.sites, names)
+        if names[: len(self.sites)] == list(self.sites):
+            analysis = analysis.without_views_after(len(self.sites))
+        check_sites(self.sites, [site.name for site in analysis.sites])
         self._captures = [*self._captures, _Capture(kind, inputs, analysis)][-_MOST_CAPTURES:]
         return Fit(analysis, analysis.captured.bind([x.shape for x in inputs]) or {}, batched)
 

@@ -142,3 +142,29 @@ def test_shifted_windows_have_the_same_sites_at_any_batch_size():
     protected = rt.protect(model, rt.calibrate(model, IMAGES))
     torch.testing.assert_close(protected(IMAGES[:1]), model(IMAGES[:1]))
     assert "sample axis unknown" not in protected.explain()
+
+
+def test_a_recurrent_layer_is_listed_and_has_sites_after_it():
+    model = lambda_module(lambda self, x: self.rnn(x)[0].relu(), rnn=nn.LSTM(4, 4, batch_first=True))
+    bounds = rt.calibrate(model, torch.randn(3, 5, 4))
+    assert list(bounds) == ["relu"]
+    assert "rnn: no site is inside its lstm" in rt.protect(model, bounds).explain()
+
+
+def test_a_weight_outside_the_state_dict_is_listed():
+    model = lambda_module(lambda self, x: self.hidden[0](x), hidden=[conv()])
+    assert "flips and scrub() cannot reach" in rt.protect(model, rt.calibrate(model, IMAGES)).explain()
+
+
+def test_a_loss_that_only_views_the_logits_needs_no_bounds():
+    def forward(self, x, labels=None):
+        y = self.fc(x)
+        return y if labels is None else (F.cross_entropy(y.view(-1, 4), labels.view(-1)), y)
+
+    model, x, labels = (
+        lambda_module(forward, fc=nn.Linear(4, 4)),
+        torch.randn(3, 2, 4),
+        torch.randint(4, (3, 2)),
+    )
+    protected = rt.protect(model, rt.calibrate(model, [{"x": x, "labels": labels}]))
+    torch.testing.assert_close(protected(x, labels=labels), model(x, labels))

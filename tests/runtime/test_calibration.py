@@ -110,3 +110,9 @@ def test_the_papers_alexnet_bounds(data_folder):
     named = bounds.verified(torchvision.models.alexnet(), torch.randn(2, 3, 64, 64))
     assert len(named) == 12
     assert named["features.2"] == named["features.1"] == bounds["line 1"]
+
+
+def test_a_non_finite_output_is_a_warning():
+    model = nn.Sequential(nn.Linear(4, 4), nn.ConstantPad1d(1, -torch.inf))
+    with pytest.warns(UserWarning, match="on_non_finite"):
+        rt.calibrate(model, torch.randn(3, 4))

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import rangetriton as rt
+from tests.models import lambda_module
 
 
 class Detector(nn.Module):
@@ -74,3 +75,15 @@ def test_retry(engine, detector):
 def test_inputs_that_the_model_refuses_raise_its_own_error():
     with pytest.raises(RuntimeError, match="channels"):
         rt.calibrate(Detector().backbone, torch.zeros(2, 5, 6, 6))
+
+
+def test_a_submodules_writes_to_its_input_reach_the_code_around_it(engine, device):
+    def forward(self, x):
+        y = self.fc(x.mul_(2))
+        self.relu(y)
+        return y if y.sum() < torch.inf else x
+
+    model = lambda_module(forward, fc=nn.Linear(4, 4), relu=nn.ReLU(inplace=True)).to(device)
+    x = torch.randn(3, 4, device=device)
+    expected = model(x.clone())
+    torch.testing.assert_close(engine(model, rt.calibrate(model, x))(x), expected)

@@ -206,3 +206,74 @@ def test_a_branch_on_the_inputs_size_is_followed():
     for shape in [(3, 2), (8, 3), (1, 4), (4, 5), (5, 1), (2, 7), (1, 1)]:
         x = torch.randn(*shape, 2)
         torch.testing.assert_close(protected(x), model(x))
+
+
+def test_samples_stay_apart_where_len_fixes_the_batch_size(engine, device):
+    def forward(self, x):
+        return self.fc(self.conv(x).relu().reshape(len(x) * 2, -1)).reshape(len(x), -1)
+
+    model = lambda_module(forward, conv=nn.Conv2d(3, 4, 1), fc=nn.Linear(18, 5)).to(device)
+    x = torch.randn(3, 3, 3, 3, device=device)
+    protected = engine(model, rt.calibrate(model, x))
+    x[1] = torch.nan
+    result, status = protected.checked(x)
+    assert status.flagged.tolist() == [False, True, False]
+    torch.testing.assert_close(result, model(x), equal_nan=True)
+
+
+def test_a_table_as_long_as_the_batch_holds_no_samples():
+    def forward(self, x, table):
+        return self.image(x) @ self.text(table).T
+
+    model = lambda_module(forward, image=nn.Linear(4, 4), text=nn.Linear(4, 4))
+    x, table = torch.randn(2, 3, 4)
+    protected = rt.protect(model, rt.calibrate(model, [(x, table)]))
+    rows = torch.tensor([[1], [1e3], [1]])
+    assert protected.checked(x * rows, table)[1].flagged.tolist() == [False, True, False]
+    assert protected.checked(x, table * rows)[1].flagged.all()
+
+
+class Tempered(nn.Linear):
+    _version, temperature = 2, 1.0
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.temperature = 2.0
+
+    @property
+    def device(self):
+        return self.weight.device
+
+    def forward(self, x):
+        return super().forward(x) / self.temperature
+
+    def get_extra_state(self):
+        return "extra"
+
+    def set_extra_state(self, state):
+        assert state == "extra"
+
+
+def test_the_roots_attributes_and_state_are_the_originals():
+    model, x = Tempered(), torch.randn(3, 4)
+    protected = rt.protect(model, rt.calibrate(model, x))
+    state = protected.state_dict()
+    assert (list(state), state._metadata) == (list(model.state_dict()), model.state_dict()._metadata)
+    protected.load_state_dict(model.state_dict())
+    assert protected.device == model.device
+    protected.temperature = 4.0
+    torch.testing.assert_close(protected(x), model(x) / 2)
+    assert protected.scrub() == []
+
+
+@dataclasses.dataclass
+class Scores:
+    logits: torch.Tensor
+
+    def __post_init__(self):
+        self.best = self.logits.argmax(1)
+
+
+def test_a_dataclass_keeps_what_post_init_added():
+    model, x = lambda_module(lambda self, x: Scores(self.fc(x)), fc=nn.Linear(4, 4)), torch.randn(3, 4)
+    assert torch.equal(rt.protect(model, rt.calibrate(model, x))(x).best, model(x).best)

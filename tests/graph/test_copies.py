@@ -1,0 +1,62 @@
+import copy
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import rangetriton as rt
+from tests.models import lambda_module
+
+X = torch.randn(3, 4)
+
+
+class Extractor(nn.Module):
+    """Returns what a hook has kept, and has a lambda that refers to itself."""
+
+    def __init__(self, whole):
+        super().__init__()
+        self.body, self.norm = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4)), nn.BatchNorm1d(4)
+        self.whole, self.kept = whole, {}
+        self.body[1].register_forward_hook(lambda _module, _args, y: self.kept.update(hidden=y))
+        self.finish = lambda y: self.norm(y)
+
+    def forward(self, x):
+        y = self.body(x)
+        return self.finish(self.kept["hidden"]) if self.whole or y.sum() < torch.inf else y
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_hooks_and_lambdas_work_on_the_copy(whole):
+    model = Extractor(whole)
+    model(X * 3)
+    kept, mean = model.kept["hidden"], model.norm.running_mean.clone()
+    protected = copy.deepcopy(rt.protect(model, rt.calibrate(model, X)))
+    result = protected(X)
+    assert protected.checked(X * 1e3)[1].out_of_bounds.all()
+    assert model.kept["hidden"] is kept
+    assert torch.equal(model.norm.running_mean, mean)
+    torch.testing.assert_close(result, model.eval()(X))
+
+
+def test_calibration_leaves_a_model_that_changes_itself_alone():
+    def forward(self, x):
+        self.calls += 1
+        return self.fc(x)
+
+    model = lambda_module(forward, fc=nn.Linear(4, 4), calls=nn.Buffer(torch.zeros(1)))
+    rt.protect(model, rt.calibrate(model, X))(X)
+    assert model.calls == 0
+
+
+def test_a_model_built_in_inference_mode_is_captured_whole():
+    with torch.inference_mode():
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU())
+    assert list(rt.calibrate(model, X).regions) == [""]
+
+
+def test_models_that_cannot_be_copied_or_traced_are_clear_errors():
+    locked = lambda_module(lambda self, x: self.fc(x), fc=nn.Linear(4, 4), lock=threading.Lock())
+    for model, message in [(locked, "cannot be copied.*lock"), (nn.LazyLinear(4), "no weights yet")]:
+        with pytest.raises(rt.RangetritonError, match=message):
+            rt.calibrate(model, X)
