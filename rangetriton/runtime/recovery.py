@@ -22,6 +22,13 @@ def raise_alarm(status: Status, rows: list[int], sites: Sequence[str]) -> NoRetu
 
 
 def retry(execute: Callable[[Call], Outcome], call: Call, outcome: Outcome, rows: list[int]) -> Outcome:
+    """The whole batch runs again where a part might not do.
+
+    A second input may only happen to be as long as the batch, and a result such as a loss has no rows.
+    """
+    inputs = trees.flatten((call.args, call.kwargs))[0]
+    if len(inputs) > (call.batch if call.listed else 1) or None in outcome.owners:
+        return execute(call)
     return replace_samples(outcome, rows, execute(call.only(call.padded(rows))))
 
 

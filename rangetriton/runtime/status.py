@@ -90,6 +90,8 @@ def replace_outputs(
             raise RangetritonError("The fallback must return the same structure as the protected model.")
         new, new_owner = candidates.pop(0)
         if isinstance(owner, Axes):
+            if batch == 1 and new.ndim == x.ndim - 1:  # after a `squeeze()`
+                new, new_owner = new.unsqueeze(owner.sample or 0), owner
             x = x.clone()
             ours = to_maps(x, owner, len(outcome.alarmed))
             theirs = to_maps(new, new_owner if isinstance(new_owner, Axes) else owner, batch)[: len(rows)]
@@ -98,7 +100,8 @@ def replace_outputs(
                     f"The fallback returned {tuple(new.shape)} in place of {tuple(x.shape)}."
                 )
             ours[list(rows)] = theirs.to(x)
-        merged.append(new if isinstance(owner, int) else x)
+        is_replaced = isinstance(owner, int) or (owner is None and len(rows) == len(outcome.alarmed))
+        merged.append(new if is_replaced else x)
     return outcome._replace(tensors=merged)
 
 

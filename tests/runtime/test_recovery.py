@@ -1,7 +1,9 @@
 import pytest
 import torch
+from torch import nn
 
 import rangetriton as rt
+from tests.models import lambda_module
 
 FAULT = rt.Flip("weight", "conv1", (0, 0, 1, 1), 30)
 
@@ -77,3 +79,25 @@ def test_a_fallback_answers_for_the_flagged_samples_only(engine, network):
     assert status.out_of_bounds.tolist() == [False, True, False]
     with pytest.raises(rt.RangetritonError, match="fallback returned"):
         engine(model, bounds, on_alarm=lambda part: part.flatten(1))(x)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("retry", [True, False])
+def test_recovery_of_a_squeezed_result(batch, retry):
+    model, x = lambda_module(lambda self, x: self.fc(x).squeeze(), fc=nn.Linear(4, 5)), torch.randn(batch, 4)
+    protected = rt.protect(model, rt.calibrate(model, x), on_alarm="retry" if retry else model)
+    result, _ = protected.checked(x, flips=rt.Flip("neuron", "fc", (2,), 30, sample=0))
+    assert protected.alarms() == {"fc": 1}
+    torch.testing.assert_close(result, model(x))
+
+
+def test_retry_cures_a_loss_and_keeps_a_table_as_long_as_the_batch():
+    def forward(self, x, table):
+        scores = self.fc(x) @ table.T
+        return scores, scores.mean()
+
+    model, inputs = lambda_module(forward, fc=nn.Linear(4, 4)), (torch.randn(3, 4), torch.randn(3, 4))
+    bounds, flip = rt.calibrate(model, [inputs]), rt.Flip("neuron", "fc", (2,), 30, sample=1)
+    torch.testing.assert_close(
+        rt.protect(model, bounds, on_alarm="retry").checked(*inputs, flips=flip)[0], model(*inputs)
+    )
