@@ -110,6 +110,10 @@ class _Planner:
             return False
         if draft.sites and result in self.sites and ops.op_name(node) in ops.ACTIVATIONS:
             return False
+        # A site can follow other axes than the chain, as where MLP-Mixer adds a transposed branch.
+        checked = draft.end if ops.op_name(node) in ops.PERMUTATIONS else result
+        if result in self.sites and self.axes[checked] != draft.chain.output_axes:
+            return False
         stage = next((i + 1 for i in range(draft.stage, len(STAGES)) if STAGES[i](draft, node)), None)
         if stage is None and not take_permutation(draft, node):
             return False

@@ -277,3 +277,15 @@ class Scores:
 def test_a_dataclass_keeps_what_post_init_added():
     model, x = lambda_module(lambda self, x: Scores(self.fc(x)), fc=nn.Linear(4, 4)), torch.randn(3, 4)
     assert torch.equal(rt.protect(model, rt.calibrate(model, x))(x).best, model(x).best)
+
+
+@pytest.mark.parametrize("rule", ["fmap_rescale", "clipper"])
+def test_a_site_keeps_its_channels_where_a_transposed_branch_is_added(device, rule):
+    model = lambda_module(
+        lambda self, x: (y := self.a(x)) + self.b(y.mT).mT, a=nn.Linear(4, 4), b=nn.Linear(5, 5)
+    )
+    model, x = model.to(device), torch.randn(3, 5, 4, device=device)
+    bounds = rt.calibrate(model, x, per_channel=True, exclude="a")
+    x[1] *= 30
+    with torch.compiler.set_stance("force_eager"):
+        torch.testing.assert_close(rt.compile(model, bounds, rule)(x), rt.protect(model, bounds, rule)(x))
