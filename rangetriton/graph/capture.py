@@ -55,7 +55,9 @@ class Captured:
             for node, shape in zip(self.inputs, shapes, strict=True)
             for traced, size in zip(value(node).shape, shape, strict=True)
         ]
-        symbolic = [(traced.node, size) for traced, size in sizes if isinstance(traced, torch.SymInt)]
+        symbolic: list[Any] = [
+            (traced.node, size) for traced, size in sizes if isinstance(traced, torch.SymInt)
+        ]
         symbols = {node._expr: size for node, size in symbolic if node._expr.is_Symbol}
         # Tracing takes every symbol for 2 or more, without recording that as a guard.
         if any(size < 2 for size in symbols.values()):

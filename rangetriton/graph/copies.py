@@ -82,7 +82,8 @@ def _copy(model: nn.Module, replace: Callable[[Tensor], Tensor], memo: dict[int,
 def redirect_closures(twin: nn.Module, memo: dict[int, Any]) -> None:
     """`deepcopy` leaves hooks and lambdas working on the original's modules. `memo` is the one it filled."""
     for module in twin.modules():
-        for table in (vars(module), module._forward_hooks, module._forward_pre_hooks):
+        tables: list[dict[Any, Any]] = [vars(module), module._forward_hooks, module._forward_pre_hooks]
+        for table in tables:
             for key, item in list(table.items()):
                 if isinstance(item, types.FunctionType):
                     table[key] = _redirected(item, memo)

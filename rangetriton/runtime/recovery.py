@@ -22,12 +22,13 @@ def raise_alarm(status: Status, rows: list[int], sites: Sequence[str]) -> NoRetu
 
 
 def retry(execute: Callable[[Call], Outcome], call: Call, outcome: Outcome, rows: list[int]) -> Outcome:
-    """The whole batch runs again where a part might not do.
+    """Images run again on their own. Other calls run whole, because a part might give another answer.
 
-    A second input may only happen to be as long as the batch, and a result such as a loss has no rows.
+    A sequence may have time on its first axis, a second input may only happen to be as long as the batch,
+    and a result such as a loss has no rows.
     """
-    inputs = trees.flatten((call.args, call.kwargs))[0]
-    if len(inputs) > (call.batch if call.listed else 1) or None in outcome.owners:
+    ranks = [x.ndim for x in trees.flatten((call.args, call.kwargs))[0]]
+    if ranks != ([3] * call.batch if call.listed else [4]) or None in outcome.owners:
         return execute(call)
     return replace_samples(outcome, rows, execute(call.only(call.padded(rows))))
 

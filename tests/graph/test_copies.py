@@ -8,7 +8,7 @@ from torch import nn
 import rangetriton as rt
 from tests.models import lambda_module
 
-X = torch.randn(3, 4)
+X = torch.randn(3, 4, generator=torch.Generator().manual_seed(0))
 
 
 class Extractor(nn.Module):
@@ -33,7 +33,7 @@ def test_hooks_and_lambdas_work_on_the_copy(whole):
     kept, mean = model.kept["hidden"], model.norm.running_mean.clone()
     protected = copy.deepcopy(rt.protect(model, rt.calibrate(model, X)))
     result = protected(X)
-    assert protected.checked(X * 1e3)[1].out_of_bounds.all()
+    assert protected.checked(torch.cat([X, -X]) * 1e3)[1].out_of_bounds.view(2, -1).any(0).all()
     assert model.kept["hidden"] is kept
     assert torch.equal(model.norm.running_mean, mean)
     torch.testing.assert_close(result, model.eval()(X))

@@ -101,3 +101,12 @@ def test_retry_cures_a_loss_and_keeps_a_table_as_long_as_the_batch():
     torch.testing.assert_close(
         rt.protect(model, bounds, on_alarm="retry").checked(*inputs, flips=flip)[0], model(*inputs)
     )
+
+
+def test_retry_keeps_a_time_first_sequence_whole():
+    model = lambda_module(lambda self, x: self.fc(self.rnn(x)[0]), rnn=nn.GRU(4, 4), fc=nn.Linear(4, 4))
+    x = torch.randn(3, 2, 4)
+    protected = rt.protect(model, rt.calibrate(model, x), on_alarm="retry")
+    result, _ = protected.checked(x, flips=rt.Flip("neuron", "fc", (0, 0), 30, sample=2))
+    assert protected.alarms() == {"fc": 1}
+    torch.testing.assert_close(result, model(x))
