@@ -1,7 +1,7 @@
 """A campaign's trial table, and every figure that follows from it."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -117,13 +117,16 @@ class CampaignResult(Mapping[str, Rates]):
         return pairs
 
     def changes(self, rule: str) -> dict[str, float]:
-        """The mean per trial of what the judge counted, such as missed detections. A DUE counts nothing."""
+        """The mean per trial of what the judge counted, such as missed detections. A DUE counts nothing.
+
+        What never happened is not listed, and reads as 0.
+        """
         totals: dict[str, float] = {}
         for rows in self._rows_of(rule, ["changes"]):
             for changes in rows["changes"].drop_null().to_pylist():
                 for name, amount in changes:
                     totals[name] = totals.get(name, 0.0) + amount
-        return {name: total / self.trial_count for name, total in sorted(totals.items())}
+        return defaultdict(float, {name: total / self.trial_count for name, total in sorted(totals.items())})
 
     def row(self, trial: int, rule: str) -> dict[str, Any]:
         """One row of the trial table."""

@@ -46,6 +46,10 @@ def run_chain(
     """`flags` is int32 [sites, samples], and `flip_starts` int32 [layer calls, samples + 1]."""
     chain, batch = decode(spec), flags.shape[1]
     maps = to_maps(x, chain.axes, batch)
+    if weight is not None and maps.ndim == 2 and rule == "fmap_rescale":
+        # The map is the whole row, which a layer's kernel would take for a map per feature.
+        maps = torch.nn.functional.linear(maps, weight, bias)
+        weight, chain = None, chain._replace(layer=None)
     result = _allocate(
         _cached_shape(maps.shape, None if weight is None else weight.shape, chain), maps, chain
     )

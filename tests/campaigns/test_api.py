@@ -77,6 +77,7 @@ def test_a_judge_of_ones_own(small):
         assert row["outcome"] == ("due" if status.non_finite[0] else "sdc" if wrong else "correct")
         assert row["predicted"] is row["truth"] is None
     assert 0 < result.changes("ranger")["drifted"] == result["ranger"].sdc.rate
+    assert result.changes("ranger")["missed"] == 0
 
 
 def test_samples_of_several_sizes_with_keyword_and_shared_inputs():

@@ -289,3 +289,10 @@ def test_a_site_keeps_its_channels_where_a_transposed_branch_is_added(device, ru
     x[1] *= 30
     with torch.compiler.set_stance("force_eager"):
         torch.testing.assert_close(rt.compile(model, bounds, rule)(x), rt.protect(model, bounds, rule)(x))
+
+
+def test_fmap_rescale_takes_a_linear_layers_row_as_the_map(engine, device):
+    model, x = nn.Linear(1, 3, bias=False, device=device), torch.ones(2, 1, device=device)
+    model.weight.data = torch.tensor([[0.0], [3.0], [4.0]], device=device)
+    protected = engine(model, rt.calibrate(model, x), "fmap_rescale")
+    assert protected(x * 10).tolist() == [[0, 6, 8]] * 2
