@@ -81,7 +81,7 @@ def run_study(
             folder=folder,
             class_names=test.classes.names,
             clusters=clusters,
-            overlap=test.overlap(calibration),
+            overlap=test.overlap(calibration) if bounds.samples else None,  # published: other data
         )
     evaluation.save(folder / "results.json")
     write_report(evaluation, folder / "report.html")
