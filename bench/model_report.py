@@ -49,10 +49,14 @@ def _speed(results: Results, device: str) -> str:
         seconds, compiled = result["seconds"], _best_compiled(result["seconds"])
         row = [_label(case), *map(_milliseconds, (seconds["eager"], compiled, seconds["ours"]))]
         row.append(_against(compiled / seconds["ours"], _wanted_speedup(case, device)))
+        if device == "cpu":
+            speedup = _against(seconds["unfrozen"] / seconds["ours"], _wanted_speedup(case, device))
+            row += [_milliseconds(seconds["unfrozen"]), speedup]
         if by_hand:
             speedup = _against(seconds["by_hand"] / seconds["ours"], 2 if case.is_headline else None)
             row += [_milliseconds(seconds["by_hand"]), speedup]
         rows.append(row)
+    header += ["Without freezing", "Speed-up over that"] * (device == "cpu")
     return markdown_table(header + ["By hand", "Speed-up over by hand"] * by_hand, rows)
 
 

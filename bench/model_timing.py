@@ -71,6 +71,8 @@ def _candidates(
     calls, memory = {"eager": partial(model, images)}, {}
     for name, make in theirs.items():
         calls[name], memory[name] = _ready(make, images, frozen=True)
+    if not ON_GPU:
+        calls["unfrozen"], _ = _ready(theirs["compiled"], images, frozen=False)
     for name, rule in ours.items():
         calls[name], memory[name] = _ready(
             lambda rule=rule: rt.compile(model, bounds, rule).checked, images, False

@@ -1,6 +1,6 @@
-"""What the default sites and per-channel bounds do for pretrained models. Writes tables in docs/.
+"""What the default sites, per-channel bounds and retry do for pretrained models. Writes tables in docs/.
 
-python -m bench.protection DATA [--parts families channels detr]
+python -m bench.protection DATA [--parts families channels detr retry]
 """
 
 import argparse
@@ -122,8 +122,25 @@ def detr(options: argparse.Namespace) -> None:
     rewrite_section(DOCS / "models.md", "detr", f"{table}\n\n{note}")
 
 
+def retry(options: argparse.Namespace) -> None:
+    name = "timm/resnet50.tv_in1k"
+    model, calibration, test = prepare(name, options)
+    bounds, trials = rt.calibrate(model, calibration), options.trials // 10
+    result = rt.campaign(
+        model, test, bounds, TOP_EXPONENT, ["clipper"], trials, engine="eager", on_alarm="retry"
+    )
+    outcomes = Counter(row["outcome"] for row in result.trials.to_pylist() if row["retried"])
+    text = (
+        f"On `{name}`, {outcomes.total()} of {trials} top-exponent flips in the stored weights were flagged. "
+        f"After the retry, {outcomes['sdc']} of those were SDC and {outcomes['due']} DUE, and availability was "
+        f"{result['clipper'].availability}. Eager engine; {conditions(options)}"
+    )
+    print(text)
+    rewrite_section(DOCS / "protection.md", "retry", text)
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (families, channels, detr)}
+    parts = {part.__name__: part for part in (families, channels, detr, retry)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds photos/ and scenes/")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))

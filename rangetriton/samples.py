@@ -42,12 +42,17 @@ def count(model: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -
     raise RangetritonError("The call has no batch: pass a tensor whose first axis counts the samples.")
 
 
+def index_of(rows: Sequence[int], x: Tensor) -> Tensor:
+    """`rows` on the device of `x`. Indexing with a list would wait for the device."""
+    return torch.tensor(rows, dtype=torch.int64).to(x.device, non_blocking=True)
+
+
 def select(value: Any, rows: Sequence[int], batch: int, listed: bool) -> Any:
     """A call's arguments with only the samples at `rows`."""
 
     def pick(part: Any) -> Any:
         if isinstance(part, Tensor):
-            return part[list(rows)] if part.shape[:1] == (batch,) else part
+            return part[index_of(rows, part)] if part.shape[:1] == (batch,) else part
         return type(part)(part[row] for row in rows)
 
     parts, structure = trees.flatten(

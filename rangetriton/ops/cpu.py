@@ -26,7 +26,7 @@ def run_tail(x: Tensor, tail: Tail) -> Tensor:
     x = portable.run_flips(x, tail.flips)
     operands = (
         _as_rows(x),
-        None if tail.norm is None else _affine(tail.norm),
+        None if tail.norm is None else affine_of(tail.norm),
         None if tail.scale is None else tail.scale.detach(),
         None if tail.residual is None else _as_rows(tail.residual),
         site.limits.expand(2, x.shape[1]).clone(memory_format=torch.contiguous_format),
@@ -58,9 +58,9 @@ def _as_rows(x: Tensor) -> Tensor:
     return x.movedim(1, -1).contiguous().view(-1, x.shape[1]).detach()
 
 
-def _affine(norm: Norm) -> Tensor:
+def affine_of(norm: Norm) -> Tensor:
     """The gain and shift of each channel, so that the kernel takes no root for each element."""
-    gain = (norm.variance.float() + norm.eps).rsqrt()
+    gain = (norm.variance.to(torch.promote_types(norm.variance.dtype, torch.float32)) + norm.eps).rsqrt()
     gain = gain if norm.weight is None else gain * norm.weight
     return torch.stack([gain, (0 if norm.bias is None else norm.bias) - norm.mean * gain])
 

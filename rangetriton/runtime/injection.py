@@ -34,7 +34,7 @@ def unknown_layer(name: str, known: Iterable[str]) -> RangetritonError:
 
 
 def flip_weight_(weight: Tensor, flip: Flip) -> None:
-    mask = torch.tensor(flip.mask(tuple(weight.shape), weight.dtype), device=weight.device)
+    mask = torch.tensor(flip.mask(tuple(weight.shape), weight.dtype))
     reference.flip_bits_(weight.detach(), flip.index, mask)  # type: ignore[arg-type]
 
 

@@ -11,10 +11,11 @@ from torch.fx import GraphModule
 from rangetriton.graph.analysis import Analysis
 from rangetriton.graph.fusion import fuse
 from rangetriton.graph.guards import insert_guards
+from rangetriton.graph.screening import insert_screens
 from rangetriton.ops.compiler import compile_apart
 from rangetriton.ops.spec import Slot
 from rangetriton.runtime.regions import Lookup, Region
-from rangetriton.runtime.runs import KernelRun, Run
+from rangetriton.runtime.runs import InductorRun, KernelRun, Run
 from rangetriton.runtime.status import conclude
 from rangetriton.samples import Owner
 
@@ -46,15 +47,17 @@ class Program:
         """The graph's arguments between `run` and the inputs."""
         return self._lookup() + self._constants
 
-    def _graph(self, fused: bool, inject: bool, every_site: bool) -> GraphModule:
-        key = fused, inject, every_site
+    def _graph(self, variant: Variant, every_site: bool) -> GraphModule:
+        if variant.run is InductorRun:
+            return insert_screens(self.analysis, self.slots, variant.inject, variant.rule)
+        key = variant.run is KernelRun, variant.inject, every_site
         if key not in self._graphs:
-            rewrite = fuse if fused else functools.partial(insert_guards, every_site=every_site)
-            self._graphs[key] = rewrite(self.analysis, self.slots, inject)
+            rewrite = fuse if key[0] else functools.partial(insert_guards, every_site=every_site)
+            self._graphs[key] = rewrite(self.analysis, self.slots, variant.inject)
         return self._graphs[key]
 
     def step(self, variant: Variant, every_site: bool = False) -> Step:
-        graph = self._graph(variant.run is KernelRun, variant.inject, every_site).forward
+        graph = self._graph(variant, every_site).forward
         make_run, rule, _, batch_input, fixed_batch, owners, spoil = variant
         sites = len(self.slots)
 

@@ -8,7 +8,7 @@ from rangetriton.axes import Axes, from_maps, to_maps
 from rangetriton.ops import portable, rare
 from rangetriton.ops.limits import site_limits
 from rangetriton.ops.spec import Slot
-from rangetriton.rules import MAP_RULES, NON_FINITE
+from rangetriton.rules import NON_FINITE
 
 
 class Run:
@@ -24,6 +24,10 @@ class Run:
         self.rule, self.limits, self.sites, self.batch = rule, limits, sites, batch
         self.flip_starts, self.flip_entries = flip_starts, flip_entries
         self.start()
+
+    def non_finite(self, x: Tensor, axes: Axes) -> Tensor:
+        """The NON_FINITE flag of each sample."""
+        return reference.detect(to_maps(x, axes, self.batch), self.limits.new_zeros((2, 1))) & NON_FINITE
 
     def start(self) -> None:
         raise NotImplementedError
@@ -41,9 +45,7 @@ class KernelRun(Run):
 
     def watch(self, entered: Tensor, slot: Slot, axes: Axes) -> None:
         """Flag a NaN or Inf that enters a site's operation outside any kernel."""
-        widest = self.limits.new_zeros((2, 1))
-        found = reference.detect(to_maps(entered, axes, self.batch), widest) & NON_FINITE
-        self.flags[slot.row].bitwise_or_(found)
+        self.flags[slot.row].bitwise_or_(self.non_finite(entered, axes))
 
     def collect(self) -> Tensor:
         return self.flags
@@ -82,11 +84,20 @@ class ReferenceRun(Run):
 
 
 class InductorRun(ReferenceRun):
-    """For a graph with guards under Inductor, where the map rules' statistics must wait for a fault."""
+    """For a graph with screens, under Inductor on a CPU."""
 
-    def restrict(self, x: Tensor, limits: Tensor, found: Tensor, rule: str, axes: Axes) -> Tensor:
-        if rule not in MAP_RULES:
-            return super().restrict(x, limits, found, rule, axes)
-        x = x.clone()
-        rare.repair_(x, limits, found, rule, *axes)
+    def screen(self, x: Tensor, entered: Tensor | None, slot: Slot, axes: Axes, is_relu: bool) -> Tensor:
+        maps = to_maps(x, axes, self.batch)
+        limits, rule = site_limits(self.limits, slot, maps), axes.rule_in_effect(self.rule)
+        found = self.limits.new_zeros(maps.shape[0], dtype=torch.int32)
+        is_marked = is_relu and entered is not None
+        if entered is not None and is_marked:
+            x = torch.where(entered == -torch.inf, entered, x)
+        elif entered is not None:
+            found = found | self.non_finite(entered, axes)
+        # The layout that Inductor gives convolutions. It would copy the tensor to any other.
+        is_image = x.ndim == 4 and axes.channel == 1
+        x = x.clone(memory_format=torch.channels_last if is_image else torch.preserve_format)
+        rare.screen_(x, found, limits, rule, is_marked, *axes)
+        self.found[slot.row] = found.expand(self.batch)
         return x

@@ -9,7 +9,7 @@ from torch import Tensor
 from rangetriton.axes import Axes, from_maps, to_maps
 from rangetriton.errors import RangetritonError
 from rangetriton.rules import NON_FINITE, OUT_OF_BOUNDS
-from rangetriton.samples import Owner
+from rangetriton.samples import Owner, index_of
 from rangetriton.trees import Structure
 
 
@@ -99,7 +99,7 @@ def replace_outputs(
                 raise RangetritonError(
                     f"The fallback returned {tuple(new.shape)} in place of {tuple(x.shape)}."
                 )
-            ours[list(rows)] = theirs.to(x)
+            ours[index_of(rows, x)] = theirs.to(x)
         is_replaced = isinstance(owner, int) or (owner is None and len(rows) == len(outcome.alarmed))
         merged.append(new if is_replaced else x)
     return outcome._replace(tensors=merged)
@@ -107,7 +107,7 @@ def replace_outputs(
 
 def replace_samples(outcome: Outcome, rows: Sequence[int], rerun: Outcome) -> Outcome:
     """`outcome` with the outputs and findings of the samples at `rows` taken from `rerun`."""
-    index = torch.tensor(rows, device=outcome.alarmed.device)
+    index = index_of(rows, outcome.alarmed)
     pairs = zip((*outcome.status, outcome.alarmed), (*rerun.status, rerun.alarmed), strict=True)
     *status, alarmed = (old.index_copy(0, index, new[: len(rows)]) for old, new in pairs)
     merged = replace_outputs(outcome, rows, rerun.tensors, rerun.owners, len(rerun.alarmed))

@@ -9,7 +9,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import rangetriton as rt
-from tests.models import SmallResNet, tiny_cnn
+from tests.models import SmallResNet, tiny_cnn, with_statistics
 
 FLIPS = [
     rt.Flip("neuron", "layer1.0.conv2", (3, 1, 0), 30, sample=0),
@@ -50,6 +50,21 @@ def test_kernels_under_the_compiler(kernel_device, rule, monkeypatch):
 @pytest.mark.parametrize("rule", ["backflip", "fmap_rescale"])
 def test_the_cpu_path(rule):
     check_against_eager(SmallResNet(), torch.randn(4, 3, 16, 16), rule)
+
+
+@pytest.mark.parametrize("rule", ["monitor", "clipper"])
+def test_the_cpu_path_on_large_tensors(rule):
+    model = with_statistics(
+        torch.nn.Sequential(torch.nn.BatchNorm2d(2), torch.nn.ReLU(), torch.nn.MaxPool2d(1))
+    )
+    x = torch.randn(5, 2, 128, 128)
+    bounds = rt.calibrate(model, x)
+    x[1:, 1, 7, 9] = torch.tensor([1e6, -torch.inf, torch.inf, torch.nan])
+    options = {"rule": rule, "on_non_finite": "repair"}
+    result, status = rt.compile(model, bounds, **options).checked(x)
+    assert status.out_of_bounds.tolist() == [False, True, False, True, True]
+    assert status.non_finite.tolist() == [False, False, True, True, True]
+    torch.testing.assert_close(result, rt.protect(model, bounds, **options)(x), equal_nan=True)
 
 
 def test_the_cpu_path_judges_values_after_rounding():
