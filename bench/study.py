@@ -13,6 +13,7 @@ from bench.claims import counted
 from bench.timing import DEVICE, DOCS, hardware, markdown_table
 from rangetriton.campaigns import CampaignResult, Experiment
 from rangetriton.campaigns.formats import MANIFEST
+from rangetriton.campaigns.settings import Subject
 from rangetriton.loading import Images, LoadedModel
 from rangetriton.report import Clusters, Evaluation, Setup, gather, write_report
 from rangetriton.report.wording import rule_title
@@ -50,13 +51,15 @@ def run_study(
     details: dict[str, str] | None = None,
 ) -> None:
     """Run 1 and 10 weight and neuron faults under every rule, and write the results and the report."""
+    if not (options.trials or options.trials_of_ten):
+        sys.exit("Both counts of trials are 0. To rewrite the tables alone, pass --tables-only.")
     folder = options.out / name / f"{len(test)}-images-{len(calibration)}-calibration-{options.engine}"
     with Experiment(model.module, test.batches(model, BATCH_SIZE), bounds) as experiment, Progress() as bars:
         for count, trials in ((1, options.trials), (10, options.trials_of_ten)):
             if not trials:
                 continue
             bar = bars.add_task(f"{name}, {count} at a time")
-            experiment.run(
+            latest = experiment.run(
                 [rt.Faults(target, count, layers=layers) for target in ("weight", "neuron")],
                 RULES,
                 trials,
@@ -66,7 +69,7 @@ def run_study(
                     stage == "trials" and bars.update(bar, completed=done, total=total)
                 ),
             )
-        results = _largest_campaigns(folder)
+        results = _largest_campaigns(folder, latest[0].manifest.subject)
         script = Path(sys.argv[0]).stem
         setup = Setup(
             model=model.name,
@@ -88,10 +91,11 @@ def run_study(
     print(*results, f"Report: {folder / 'report.html'}", sep="\n")
 
 
-def _largest_campaigns(folder: Path) -> list[CampaignResult]:
-    """Of this and earlier runs, the finished campaign with the most trials for each kind of fault."""
+def _largest_campaigns(folder: Path, subject: Subject) -> list[CampaignResult]:
+    """For each kind of fault, the largest finished campaign on this model, these bounds and this data."""
     stored = (CampaignResult.load(path.parent) for path in folder.glob(f"*/*/{MANIFEST}"))
-    finished = sorted((r for r in stored if r.manifest.complete), key=lambda result: result.trial_count)
+    usable = (result for result in stored if result.manifest.complete and result.manifest.subject == subject)
+    finished = sorted(usable, key=lambda result: result.trial_count)
     largest = {(result.faults[0].count, result.faults[0].target == "neuron"): result for result in finished}
     return [largest[kind] for kind in sorted(largest)]
 
