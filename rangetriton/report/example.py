@@ -66,7 +66,7 @@ def _replayed(
         trial=trial,
         sample=replay.sample,
         flips=result.flips(trial),
-        site=replay.first_site,
+        site=str(replay.first_site),
         part=part,
         limits=torch.stack([_as_matrices(b)[window][:, 0] for b in (lows, highs)], 1).tolist(),
         healthy=view(replay.healthy_maps, "correct", rows[result.rules[0]]["truth"]),
