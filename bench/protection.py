@@ -132,8 +132,8 @@ def retry(options: argparse.Namespace) -> None:
     outcomes = Counter(row["outcome"] for row in result.trials.to_pylist() if row["retried"])
     text = (
         f"On `{name}`, {outcomes.total()} of {trials} top-exponent flips in the stored weights were flagged. "
-        f"After the retry, {outcomes['sdc']} of those were SDC and {outcomes['due']} DUE, and availability was "
-        f"{result['clipper'].availability}. Eager engine; {conditions(options)}"
+        f"After the retry, {outcomes['sdc']} of those were SDC and {outcomes['due']} DUE, "
+        f"and availability was {result['clipper'].availability}. Eager engine; {conditions(options)}"
     )
     print(text)
     rewrite_section(DOCS / "protection.md", "retry", text)
