@@ -27,12 +27,20 @@ class Structure(NamedTuple):
 
 
 TENSOR = Structure(Tensor)
+ONE_TENSOR_CALL = Structure(tuple, None, (Structure(tuple, None, (TENSOR,)), Structure(dict, (), ())))
 
 
 def flatten(value: Any, whole: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
     """The tensors in `value`, and the rest. Lists for which `whole` holds are taken like tensors."""
     tensors: list[Any] = []
     return tensors, _describe(value, tensors, whole)
+
+
+def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Structure]:
+    """`flatten((args, kwargs))`. At batch 1, a GPU would wait for the general way."""
+    if len(args) == 1 and not kwargs and isinstance(args[0], Tensor):
+        return [args[0]], ONE_TENSOR_CALL
+    return flatten((args, kwargs))
 
 
 def _describe(value: Any, tensors: list[Any], whole: Callable[[Any], bool] | None) -> Structure:

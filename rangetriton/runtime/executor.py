@@ -110,7 +110,7 @@ class Executor:
         injection = Injection(self.model, flips, call.batch) if flips else None
         run_region = functools.partial(self._run_region, call.batch, rule, spoil, injection, witness)
         if (whole := self.network.whole) is not None:
-            inputs, arguments = trees.flatten((call.args, call.kwargs))
+            inputs, arguments = trees.flatten_call(call.args, call.kwargs)
             fit = fit_or_explain(whole, arguments, inputs, call.batch)
             structure, owners = fit.analysis.captured.output, fit.output_owners(call.batch, call.listed)
             results = run_region(whole, fit, inputs, owners)

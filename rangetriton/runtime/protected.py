@@ -211,7 +211,7 @@ class Protected(nn.Module):
             outcome = self._recover(call, outcome, rows)
         results = outcome.tensors
         if torch.is_grad_enabled():
-            sources = itertools.chain(trees.flatten((args, kwargs))[0], self._stored())
+            sources = itertools.chain(trees.flatten_call(args, kwargs)[0], self._stored())
             trainable = next((x for x in sources if x.requires_grad), None)
             if trainable is not None:
                 results = [Untrainable.apply(x, trainable) if _is_float(x) else x for x in results]

@@ -86,7 +86,7 @@ class Region:
 
     def fit(self, structure: trees.Structure, tensors: Sequence[Tensor], batch: int) -> Fit:
         """The capture for a call with these `(args, kwargs)`, made now if none fits."""
-        if kind := structure.opaque():
+        if structure is not trees.ONE_TENSOR_CALL and (kind := structure.opaque()):
             raise CaptureError(f"it takes an object of type {kind.__name__}")
         device = "cuda" if tensors and tensors[0].is_cuda else "cpu"
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
