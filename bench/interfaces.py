@@ -151,14 +151,8 @@ def commands() -> Iterator[Row]:
         )
         yield Row("`rangetriton --help`", "", command("-m", "rangetriton", "--help"), "`import torch`", start)
         start = command("-c", "import torchvision")
-        inputs = [
-            "--model",
-            "bench.interfaces:small_model",
-            "--data",
-            f"{folder}/photos",
-            "--max-images",
-            "20",
-        ]
+        source = ["--model", "bench.interfaces:small_model", "--data", f"{folder}/photos"]
+        inputs = [*source, "--max-images", "20"]
         protected = [*inputs, "--bounds", f"{folder}/bounds.json"]
         for job, *options in [
             ["calibrate", *inputs, "--out", f"{folder}/bounds.json"],
@@ -166,7 +160,7 @@ def commands() -> Iterator[Row]:
             ["compare", *protected, "--faults", "weight:1", "--trials", "20"],
             ["evaluate", *inputs, "--trials", "20", "--out", f"{folder}/all"],
             ["report", f"{folder}/all"],
-            ["export", *protected, "--out", f"{folder}/safe.pt2"],
+            ["export", *source, "--bounds", f"{folder}/bounds.json", "--out", f"{folder}/safe.pt2"],
         ]:
             seconds = command("-m", "rangetriton", job, *options)
             yield Row(

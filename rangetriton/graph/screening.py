@@ -1,10 +1,9 @@
 """Make a guarded graph cheap on a CPU: large tensors are only read, unless a value is out of bounds.
 
-Inline, Inductor stores a site's tensor twice and reads it twice. Small tensors stay inline all the same,
-because calling an operator would cost them more.
+Inline, Inductor stores a site's tensor twice and reads it twice. Tensors that are known to be small stay
+inline all the same, because calling an operator would cost them more.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,7 +20,7 @@ from rangetriton.ops.cpu import affine_of
 from rangetriton.ops.spec import Slot
 from rangetriton.rules import MAP_RULES
 
-_LARGE_SAMPLE = 2**15
+_LARGE = 2**15
 # Their result is not finite wherever their input is not.
 _HIDE_NOTHING = {"silu", "gelu", "hardswish", "leaky_relu"}
 
@@ -31,9 +30,8 @@ def insert_screens(analysis: Analysis, slots: Mapping[str, Slot], inject: bool, 
     guarded = insert_guards(analysis, slots, inject)
     for node in guarded.graph.nodes:
         if site := node.meta.get("site"):
-            name, shape = ops.op_name(site.node), ops.value(site.node).shape
-            elements = math.prod(size for axis, size in enumerate(shape) if axis != site.axes.sample)
-            is_large = not statically_known_true(elements < _LARGE_SAMPLE) and slots[site.name].width == 1
+            name, elements = ops.op_name(site.node), ops.value(site.node).numel()
+            is_large = not statically_known_true(elements < _LARGE) and slots[site.name].width == 1
             if name in _HIDE_NOTHING:
                 node.update_arg(2, None)
             # The map rules' statistics would be computed on every call.
