@@ -35,7 +35,8 @@ def insert_screens(analysis: Analysis, slots: Mapping[str, Slot], inject: bool, 
             if name in _HIDE_NOTHING:
                 node.update_arg(2, None)
             # The map rules' statistics would be computed on every call.
-            if is_large or rule in MAP_RULES:
+            # Inline, torch 2.11 may also skip the rounding to 16 bits that a value is judged after.
+            if is_large or rule in MAP_RULES or ops.value(site.node).element_size() < 4:
                 node.target, node.args = "screen", (*node.args, name == "relu")
         elif (
             node.target is torch.ops.aten.batch_norm.default

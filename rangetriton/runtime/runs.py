@@ -26,8 +26,11 @@ class Run:
         self.start()
 
     def non_finite(self, x: Tensor, axes: Axes) -> Tensor:
-        """The NON_FINITE flag of each sample."""
-        return reference.detect(to_maps(x, axes, self.batch), self.limits.new_zeros((2, 1))) & NON_FINITE
+        """The NON_FINITE flag of each sample, also where a compiler has skipped an overflowing cast."""
+        largest = torch.finfo(torch.float32 if x.dtype == torch.float64 else x.dtype).max
+        finite = torch.stack([self.limits.new_full((1,), end) for end in (-largest, largest)])
+        found = reference.detect(to_maps(x, axes, self.batch), finite)
+        return found & NON_FINITE if x.dtype == torch.float64 else found.clamp(max=1) * NON_FINITE
 
     def start(self) -> None:
         raise NotImplementedError
@@ -92,7 +95,7 @@ class InductorRun(ReferenceRun):
         found = self.limits.new_zeros(maps.shape[0], dtype=torch.int32)
         is_marked = is_relu and entered is not None
         if entered is not None and is_marked:
-            x = torch.where(entered == -torch.inf, entered, x)
+            x = torch.where(entered < torch.finfo(entered.dtype).min, -torch.inf, x)
         elif entered is not None:
             found = found | self.non_finite(entered, axes)
         # The layout that Inductor gives convolutions. It would copy the tensor to any other.

@@ -67,11 +67,13 @@ def test_the_cpu_path_on_large_tensors(rule):
     torch.testing.assert_close(result, rt.protect(model, bounds, **options)(x), equal_nan=True)
 
 
-def test_the_cpu_path_judges_values_after_rounding():
-    model = torch.nn.Sequential(torch.nn.BatchNorm1d(1, eps=1e-12), torch.nn.ReLU()).eval().half()
+@pytest.mark.parametrize("activation", [torch.nn.ReLU(), torch.nn.ELU()])
+def test_the_cpu_path_judges_values_after_rounding(activation):
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(16), activation).eval().half()
     model[0].weight.data.fill_(-100)
-    fast = rt.compile(model, rt.calibrate(model, -torch.ones(2, 1)))
-    assert fast.checked(torch.tensor([[1.0], [700]]).half())[1].non_finite.tolist() == [False, True]
+    fast = rt.compile(model, rt.calibrate(model, -torch.ones(2, 16)))
+    x = torch.tensor([[1.0], [700]]).repeat(1, 16).half()
+    assert fast.checked(x)[1].non_finite.tolist() == [False, True]
 
 
 def test_twelve_models_each_compile_and_use_their_own_bounds():
