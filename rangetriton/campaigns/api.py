@@ -11,11 +11,11 @@ from rangetriton.campaigns.comparison import Comparison
 from rangetriton.campaigns.experiment import Experiment, Folder
 from rangetriton.campaigns.fault_model import FaultModel, Faults
 from rangetriton.campaigns.judges import Judge
-from rangetriton.campaigns.outcomes import answers_in
 from rangetriton.campaigns.replays import Replay
 from rangetriton.campaigns.results import CampaignResult
 from rangetriton.campaigns.schedule import Progress
 from rangetriton.campaigns.settings import DEFAULT_RULES, Settings
+from rangetriton.campaigns.tables import answers_in
 
 _ONE_WEIGHT = Faults("weight")
 

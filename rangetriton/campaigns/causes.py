@@ -32,16 +32,6 @@ def differing_rows(compiled: CampaignResult, eager: CampaignResult) -> Iterator[
     return zip(ours.filter(differs).to_pylist(), theirs.filter(differs).to_pylist(), strict=True)
 
 
-def tolerance(dtype: torch.dtype, device: torch.device) -> float:
-    """The relative difference that rounding builds up over a network."""
-    if dtype.itemsize <= 2:
-        return 8 * torch.finfo(dtype).eps
-    settings = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)  # type: ignore[attr-defined]
-    if dtype == torch.float32 and device.type == "cuda" and any(s.fp32_precision == "tf32" for s in settings):
-        return 8 * torch.finfo(torch.float16).eps  # TF32 has float16's mantissa
-    return 1024 * torch.finfo(dtype).eps
-
-
 def explain(compiled: WholePasses, eager: WholePasses, ours: Row, theirs: Row) -> Difference:
     case = _Case(compiled, eager, ours, theirs)
     tests = {
@@ -61,17 +51,12 @@ def _answer(row: Row) -> Answer:
 
 class _Case:
     def __init__(self, compiled: WholePasses, eager: WholePasses, ours: Row, theirs: Row) -> None:
-        self.compiled, self.rows, self.rule, self.flips = (
-            compiled,
-            (ours, theirs),
-            ours["rule"],
-            flips_of(ours),
-        )
+        self.compiled, self.rows = compiled, (ours, theirs)
+        self.rule, self.flips = ours["rule"], flips_of(ours)
         self.answers = _answer(ours), _answer(theirs)
         self.lone, self.trace = Lone(eager, ours["sample"], ours["truth"]), Trace(eager.engine.sites)
         self.run, self.answer = self.lone.run(self.rule, self.flips, self.trace)
-        dtypes = {place.dtype for place in self.lone.baseline.places}
-        self.tolerance = max(tolerance(dtype, eager.engine.device) for dtype in dtypes)
+        self.tolerance = eager.engine.tolerance(self.lone.baseline.places)
         self.same_alarm = ours["oob"] == theirs["oob"]
         self.any_due = "due" in (ours["outcome"], theirs["outcome"])
 

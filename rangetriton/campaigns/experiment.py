@@ -24,7 +24,6 @@ from rangetriton.campaigns.dataset import Dataset, bytes_of
 from rangetriton.campaigns.fault_model import FaultModel, whole_number
 from rangetriton.campaigns.judges import Judge, Top1, describe, judge_for
 from rangetriton.campaigns.lowering import Engine
-from rangetriton.campaigns.outcomes import Answers, answers_in
 from rangetriton.campaigns.replays import Replay, replay_row
 from rangetriton.campaigns.results import CampaignResult, flips_of
 from rangetriton.campaigns.sampling import Sampler
@@ -39,6 +38,7 @@ from rangetriton.campaigns.settings import (
 )
 from rangetriton.campaigns.staging import batchable_fit
 from rangetriton.campaigns.store import Store, mismatch
+from rangetriton.campaigns.tables import Answers, answers_in
 from rangetriton.campaigns.team import Team
 from rangetriton.campaigns.units import Routes, Worker
 from rangetriton.errors import RangetritonError

@@ -1,6 +1,6 @@
 """Apply a batch's flips at its layers, and note each flipped value before and after."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from rangetriton.axes import Axes
-from rangetriton.campaigns.outcomes import Outcomes, Trials
-from rangetriton.campaigns.patching import on_device, patch_
+from rangetriton.campaigns.outcomes import Cells, Outcomes, Trials
+from rangetriton.campaigns.patching import patch_
+from rangetriton.campaigns.rows import on_device, rows_holding
 from rangetriton.campaigns.sampling import Place
 from rangetriton.graph.layers import LayerCall
 from rangetriton.reference import INTEGER_OF_WIDTH
@@ -22,6 +23,9 @@ class Hits(NamedTuple):
     row: np.ndarray
     element: np.ndarray
     mask: np.ndarray  # of all the trial's flips in that element
+
+
+LayerHits = Mapping[tuple[str, int], Hits]  # by target and layer row
 
 
 class Note(NamedTuple):
@@ -48,6 +52,19 @@ def masks_of(trials: Trials, places: Sequence[Place]) -> np.ndarray:
     masks = np.zeros(len(group), np.int64)
     np.bitwise_or.at(masks, group, np.int64(1) << trials.bit)
     return masks[group]
+
+
+def hits_by_place(
+    trials: Trials, masks: np.ndarray, flips: np.ndarray, places: Sequence[Place]
+) -> dict[Place, Hits]:
+    """One trial's `flips`, for a batch of one."""
+    groups = {places[place]: flips[trials.place[flips] == place] for place in np.unique(trials.place[flips])}
+    return {place: Hits(own, 0 * own, trials.element[own], masks[own]) for place, own in groups.items()}
+
+
+def without_effect(hits: Mapping[Any, Hits]) -> dict[Any, Hits]:
+    """Flips of no bits, which take the same way through the code."""
+    return {key: own._replace(mask=0 * own.mask) for key, own in hits.items()}
 
 
 def flipped(values: Tensor, masks: Tensor) -> Tensor:
@@ -80,17 +97,24 @@ def flip_weights_(output: Tensor, layer: LayerCall, batch: int, given: dict[str,
     return note
 
 
-def damaged_copy(weight: Tensor, hits: Hits) -> tuple[Tensor, Note]:
-    """For one trial's flips."""
-    note = _flipped_weights(weight, hits)
-    return weight.clone().put_(on_device(hits.element, weight), note.new), note
+def damaged_weights(
+    intact: Callable[[str], Tensor], hits: Mapping[Place, Hits]
+) -> tuple[dict[str, Tensor], list[Note]]:
+    """Copies of the weights that one trial's flips hit, by key."""
+    damaged, notes = {}, []
+    for place, own in hits.items():
+        if place.target == "weight":
+            weight = intact(place.weight_key)
+            notes.append(_flipped_weights(weight, own))
+            damaged[place.weight_key] = weight.clone().put_(on_device(own.element, weight), notes[-1].new)
+    return damaged, notes
 
 
-def record(outcomes: Outcomes, rule: int, notes: Sequence[Note]) -> None:
+def record(outcomes: Outcomes, cells: Cells, notes: Sequence[Note]) -> None:
+    """Keep the values that the flips of a run found and left."""
     if notes:
-        flips = np.concatenate([note.flip for note in notes])
-        for column, values in (
-            (outcomes.old, [n.old for n in notes]),
-            (outcomes.new, [n.new for n in notes]),
-        ):
-            column[flips, rule] = torch.cat(values).cpu().double().numpy()
+        numbers, old, new = zip(*notes, strict=True)
+        flips = np.concatenate(numbers)
+        noted, rules = cells.rules[rows_holding(cells.trials, outcomes.owner[flips])].nonzero()
+        values = torch.stack([torch.cat(old), torch.cat(new)]).cpu().double().numpy()
+        outcomes.old[flips[noted], rules], outcomes.new[flips[noted], rules] = values[:, noted]

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from rangetriton.axes import sample_shape
 from rangetriton.bounds import Bounds
-from rangetriton.campaigns.injection import Hits, Note, flip_neurons_, flip_weights_
+from rangetriton.campaigns.injection import LayerHits, Note, flip_neurons_, flip_weights_
 from rangetriton.campaigns.sampling import Place
 from rangetriton.graph import vocabulary as ops
 from rangetriton.graph.analysis import Analysis
@@ -25,10 +25,10 @@ from rangetriton.runtime.runs import KernelRun, ReferenceRun, Run
 
 
 class Injecting(Run):
-    """`hits` holds the flips of this batch by target and layer row. Each leaves a note."""
+    """`hits` holds the flips of this batch. Each leaves a note."""
 
     layers: Sequence[LayerCall]
-    hits: Mapping[tuple[str, int], Hits]
+    hits: LayerHits
     notes: list[Note]
     size: Callable[[int], int]
     apart = False  # keeps layers with the library, which needs no tuning for odd shapes
@@ -65,6 +65,16 @@ class EagerRun(Injecting, ReferenceRun):
 @functools.lru_cache(maxsize=4096)
 def _tail_of(spec: str) -> str:
     return decode(spec)._replace(layer=None).encode()
+
+
+def _tolerance(dtype: torch.dtype, device: torch.device) -> float:
+    """The relative difference that rounding builds up over a network."""
+    if dtype.itemsize <= 2:
+        return 8 * torch.finfo(dtype).eps
+    settings = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)  # type: ignore[attr-defined]
+    if dtype == torch.float32 and device.type == "cuda" and any(s.fp32_precision == "tf32" for s in settings):
+        return 8 * torch.finfo(torch.float16).eps  # TF32 has float16's mantissa
+    return 1024 * torch.finfo(dtype).eps
 
 
 class Engine:
@@ -115,6 +125,10 @@ class Engine:
                 Place("neuron", layer.name, call, shape, ops.value(layer.node).dtype, layer.kind, key)
             )
         return tuple(found)
+
+    def tolerance(self, places: Sequence[Place]) -> float:
+        """Two results this close, relative to their size, may differ by rounding alone."""
+        return max(_tolerance(dtype, self.device) for dtype in {place.dtype for place in places})
 
     def _weight_keys(self, region: Region, analysis: Analysis) -> list[str]:
         return [self._keys[id(x)] for x in Lookup(region.module, list(analysis.captured.weights.values()))()]

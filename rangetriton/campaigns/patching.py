@@ -6,12 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rangetriton.campaigns.rows import on_device
+
 # A patch holds a float32 copy of its samples' inputs, and a product for each tap of the filter.
 _ELEMENTS_PER_PATCH = 1 << 28
-
-
-def on_device(array: np.ndarray, like: Tensor) -> Tensor:
-    return torch.from_numpy(np.ascontiguousarray(array)).to(like.device, non_blocking=True)
 
 
 def patch_(

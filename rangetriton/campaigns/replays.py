@@ -12,12 +12,12 @@ from torch import Tensor
 from rangetriton import reference
 from rangetriton.axes import Axes, to_maps
 from rangetriton.campaigns.comparison import Answer
-from rangetriton.campaigns.injection import Hits, masks_of
+from rangetriton.campaigns.injection import Hits, hits_by_place, masks_of
 from rangetriton.campaigns.judges import verdict_of
 from rangetriton.campaigns.lowering import EagerRun
 from rangetriton.campaigns.outcomes import Trials, classes_of
 from rangetriton.campaigns.sampling import Place
-from rangetriton.campaigns.whole_passes import Pass, WholePasses, hits_by_place
+from rangetriton.campaigns.whole_passes import Pass, WholePasses
 from rangetriton.faults import Flip
 from rangetriton.ops.limits import site_limits
 from rangetriton.ops.spec import Slot

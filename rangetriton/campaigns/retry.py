@@ -10,7 +10,7 @@ from torch import nn
 from rangetriton.bounds import Bounds
 from rangetriton.campaigns.dataset import Dataset
 from rangetriton.campaigns.judges import Judge
-from rangetriton.campaigns.outcomes import Baseline, Outcomes, Trials
+from rangetriton.campaigns.outcomes import Baseline, Cells, Outcomes, Trials
 from rangetriton.rules import NON_FINITE, OUT_OF_BOUNDS
 from rangetriton.runtime import protected
 
@@ -40,7 +40,8 @@ class Retry:
                 OUT_OF_BOUNDS * bool(status.out_of_bounds) + NON_FINITE * non_finite
             )
             if not non_finite:
-                outcomes.judge(np.array([trial]), column, self.judge, output, self._fault_free(sample))
+                cell = Cells(np.array([trial]), np.arange(len(rules))[None] == column)
+                outcomes.judge(cell, self.judge, output, self._fault_free(sample))
 
     def _unprotected(self, sample: int) -> Any:
         args, kwargs = self.dataset.call([sample])

@@ -14,10 +14,10 @@ import numpy as np
 import pyarrow.compute as pc
 
 from rangetriton.campaigns import stopping
-from rangetriton.campaigns.outcomes import Answers, answers_in
 from rangetriton.campaigns.sampling import first_choices, samples_of
 from rangetriton.campaigns.statistics import Estimate
 from rangetriton.campaigns.store import Store
+from rangetriton.campaigns.tables import Answers, answers_in
 from rangetriton.campaigns.team import Team
 from rangetriton.campaigns.units import Unit, Worker
 from rangetriton.errors import RangetritonError

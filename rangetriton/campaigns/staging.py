@@ -12,11 +12,12 @@ from torch import Tensor
 from rangetriton import trees
 from rangetriton.axes import Axes
 from rangetriton.campaigns.dataset import Dataset
-from rangetriton.campaigns.injection import Hits, Note
+from rangetriton.campaigns.injection import LayerHits, Note
 from rangetriton.campaigns.judges import Judge
 from rangetriton.campaigns.locality import Field, fields_between
 from rangetriton.campaigns.lowering import Engine
 from rangetriton.campaigns.outcomes import Baseline, classes_of
+from rangetriton.campaigns.rows import Layout, Rows, gather
 from rangetriton.campaigns.sampling import Place
 from rangetriton.campaigns.segments import Cutter, Segment, is_per_sample
 from rangetriton.errors import CaptureError
@@ -47,29 +48,19 @@ class Budget(NamedTuple):
         return Budget(tensor=memory // 40, waiting=memory // 6, baseline=memory // 6, unit=1 << 39)
 
 
-class Layout(NamedTuple):
-    """Between segments a tensor is [samples, elements], in memory order, so that rows move as blocks."""
-
-    order: tuple[int, ...]
-    shape: tuple[int, ...]
-
-    @staticmethod
-    def of(x: Tensor) -> "Layout":
-        order = (0, *sorted(range(1, x.ndim), key=x.stride, reverse=True))
-        return Layout(order, tuple(x.shape[axis] for axis in order[1:]))
-
-    def pack(self, x: Tensor) -> Tensor:
-        return x.permute(self.order).reshape(len(x), prod(self.shape))
-
-    def unpack(self, rows: Tensor) -> Tensor:
-        return rows.view(len(rows), *self.shape).movedim(tuple(range(len(self.order))), self.order)
-
-
 @dataclass(frozen=True)
 class Cached(Baseline):
     tensors: list[list[Tensor]]  # what each segment is given, then the outputs
     shared: list[Tensor]  # the inputs that are the same for all samples
     first_alarm: np.ndarray  # the first segment that flags each sample; the number of segments if none does
+
+
+class Step(NamedTuple):
+    """What a segment made of a batch."""
+
+    tensors: list[Tensor]
+    found: Tensor  # [2, samples]: whether each was non-finite, and its first site out of bounds
+    notes: list[Note]
 
 
 class Reach(NamedTuple):
@@ -122,6 +113,12 @@ class Stages:
         self.places = engine.places([(layer, layer.call, fit) for layer in analysis.layers], _PROBE)
         self.reach = [self._reach(place) for place in self.places]
         self.fields = [*map(self._fields, self.segments[:-1]), None]
+        self.starts_cone = np.array(
+            [
+                p.target == "neuron" and self.fields[r.first] is not None
+                for p, r in zip(self.places, self.reach, strict=True)
+            ]
+        )
         self.layouts: dict[int, list[Layout]] = {}
         self.budget, self._most = Budget.on(engine.device), batch_size or _MOST_ROWS
         self.capacity = [
@@ -148,15 +145,18 @@ class Stages:
     def padded_crops(self, rows: int) -> int:
         return 1 << (rows - 1).bit_length() if self.engine.device.type == "cuda" else rows
 
+    def fixed(self, shared: list[Tensor], damaged: dict[str, Tensor]) -> list[Tensor]:
+        """The segments' arguments that are the same for all samples."""
+        return self.engine.fixed(self.region, self.analysis, damaged) + shared
+
     def execute(
-        self, segment: int, rule: str, fixed: Sequence[Tensor], given: Sequence[Tensor], *flips: Any
-    ) -> tuple[list[Tensor], Tensor]:
+        self, segment: int, rule: str, fixed: Sequence[Tensor], given: Sequence[Tensor], hits: LayerHits
+    ) -> Step:
         """`forward`, from and to packed tensors."""
-        results, found = self.forward(
-            segment, rule, fixed, list(map(Layout.unpack, self.layouts[segment], given)), *flips
+        step = self.forward(
+            segment, rule, fixed, list(map(Layout.unpack, self.layouts[segment], given)), hits
         )
-        layouts = self.layouts.setdefault(segment + 1, list(map(Layout.of, results)))
-        return list(map(Layout.pack, layouts, results)), found
+        return step._replace(tensors=self._packed(segment + 1, step.tensors))
 
     def forward(
         self,
@@ -164,21 +164,20 @@ class Stages:
         rule: str,
         fixed: Sequence[Tensor],
         given: Sequence[Tensor],
-        hits: dict[tuple[str, int], Hits],
-        notes: list[Note],
+        hits: LayerHits,
+        *,
         apart: bool = False,
-    ) -> tuple[list[Tensor], Tensor]:
-        """The next segment's tensors, and [2, samples]: whether each was non-finite, and its first site."""
+    ) -> Step:
         batch = len(given[0])
         run, symbols = self.engine.start(rule, batch, self.analysis), self.fit.symbols | {self._batch: batch}
-        run.hits, run.notes, run.apart = hits, notes, apart
+        run.hits, run.apart = hits, apart
         run.size = lambda i: evaluate(self._sizes[i], symbols)
         results = self.segments[segment].forward(run, fixed, given)
         outputs = results if segment == len(self.segments) - 1 else []
         *_, non_finite, first_site, _ = conclude(
             outputs, [Axes(0, None)] * len(outputs), run.collect(), False
         )
-        return results, torch.stack([non_finite, first_site])
+        return Step(results, torch.stack([non_finite, first_site]), run.notes)
 
     def output(self, tensors: Sequence[Tensor]) -> Any:
         unpacked = [x.contiguous() for x in map(Layout.unpack, self.layouts[len(self.segments)], tensors)]
@@ -188,16 +187,13 @@ class Stages:
         tensors, _ = trees.flatten(self.dataset.call(samples))
         inputs = [x for x, batched in zip(tensors, self.fit.batched, strict=True) if batched]
         shared = [x for x, batched in zip(tensors, self.fit.batched, strict=True) if not batched]
-        cached = [list(map(Layout.pack, self.layouts.setdefault(0, list(map(Layout.of, inputs))), inputs))]
-        fixed, count, findings = self.engine.fixed(self.region, self.analysis, {}) + shared, len(samples), []
+        cached, fixed, count, findings = [self._packed(0, inputs)], self.fixed(shared, {}), len(samples), []
         for segment, capacity in enumerate(self.capacity):
             cached.append([])
             for start in range(0, count, capacity):
-                given = [x[start : start + capacity] for x in cached[segment]]
-                rows = len(given[0])
-                if spare := self.padded(segment, rows) - rows:
-                    given = [torch.cat([x, x[:1].expand(spare, -1)]) for x in given]
-                results, found = self.execute(segment, "monitor", fixed, given, {}, [])
+                rows = min(capacity, count - start)
+                given = gather([Rows(cached[segment], start + np.arange(rows))], self.padded(segment, rows))
+                results, found, _ = self.execute(segment, "monitor", fixed, given, {})
                 findings.append(found[:, :rows])
                 cached[-1] = cached[-1] or [x.new_empty(count, x.shape[1]) for x in results]
                 for whole, part in zip(cached[-1], results, strict=True):
@@ -207,6 +203,12 @@ class Stages:
         first_alarm = np.where(flagged.any(0), flagged.argmax(0), len(self.segments))
         classes = classes_of(self.judge, self.output(cached[-1]), count)
         return Cached(samples, self.places, classes, ~non_finite.any(0), cached, shared, first_alarm)
+
+    def _packed(self, segment: int, tensors: list[Tensor]) -> list[Tensor]:
+        """What a segment is given, in the layouts of the first batch that it got."""
+        if segment not in self.layouts:
+            self.layouts[segment] = list(map(Layout.of, tensors))
+        return list(map(Layout.pack, self.layouts[segment], tensors))
 
     def _bytes(self, value: Tensor) -> int:
         """One sample's share of a fake tensor."""

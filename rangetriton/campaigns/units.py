@@ -12,11 +12,12 @@ from rangetriton.campaigns import formats
 from rangetriton.campaigns.dataset import Dataset
 from rangetriton.campaigns.judges import Judge, Top1
 from rangetriton.campaigns.lowering import Engine
-from rangetriton.campaigns.outcomes import Answers, Baseline, Outcomes, Tick, Trials, healthy_rows, trial_rows
+from rangetriton.campaigns.outcomes import Baseline, Outcomes, Tick, Trials
 from rangetriton.campaigns.retry import Retry
 from rangetriton.campaigns.sampling import Place, Sampler
 from rangetriton.campaigns.settings import Settings
 from rangetriton.campaigns.staging import batchable_fit
+from rangetriton.campaigns.tables import Answers, Names, Samples, healthy_rows, trial_rows
 from rangetriton.campaigns.waves import Waves
 from rangetriton.campaigns.whole_passes import WholePasses
 
@@ -36,9 +37,7 @@ class Route(Protocol):
 class Unit(NamedTuple):
     samples: np.ndarray  # in rising order
     trials: np.ndarray
-    choices: (
-        np.ndarray
-    )  # each trial's sample. A trial whose sample turns out not to be eligible is passed over
+    choices: np.ndarray  # each trial's sample; if that turns out not to be eligible, the trial is passed over
     campaigns: list[int]
     missing: np.ndarray  # [campaign, trial]: the rows that are wanted
     unseen: np.ndarray | None = None  # [campaign, sample]: likewise for the healthy table, during the survey
@@ -109,25 +108,24 @@ class Worker:
         if self._baseline is None or not np.array_equal(self._baseline.samples, unit.samples):
             self._baseline = None  # before the next takes as much memory again
             self._baseline = route.baseline(unit.samples)
-        baseline = self._baseline
-        own = Answers(baseline.classes, self._eligible(baseline))
-        answers = own if self.answers is None else Answers(*(column[unit.samples] for column in self.answers))
-        rows = np.searchsorted(unit.samples, unit.choices)
-        kept = answers.eligible[rows]
-        wanted = int(unit.missing[:, kept].sum())
-
-        def tick(share: float) -> None:
-            partway(int(share * (wanted - 1)))
-
-        table = self._trial_rows(
-            route, baseline, unit.campaigns, unit.trials[kept], rows[kept], answers.classes, tick
-        )
+        baseline, names = self._baseline, Names(self._baseline.places, rules, self.engine.sites)
+        samples = self._judged(baseline)
+        kept = samples.answers.eligible[np.searchsorted(unit.samples, unit.choices)]
+        table = formats.TRIAL_SCHEMA.empty_table()
+        if kept.any():
+            wanted, trials = int(unit.missing[:, kept].sum()), self._draw(unit, kept, baseline.places)
+            outcomes = route.run(baseline, trials, rules, lambda share: partway(int(share * (wanted - 1))))
+            if self._retry is not None:
+                self._retry.run(baseline, trials, rules, outcomes)
+            table = trial_rows(
+                np.tile(unit.trials[kept], len(unit.campaigns)), trials, outcomes, samples, names
+            )
         healthy, unseen = formats.HEALTHY_SCHEMA.empty_table(), np.zeros((len(unit.campaigns), 0), bool)
         if unit.unseen is not None:
             outcomes = route.run(baseline, Trials.fault_free(len(unit.samples)), rules, lambda share: None)
-            digests, unseen = self.dataset.digests[unit.samples], unit.unseen
-            healthy = healthy_rows(
-                unit.samples, digests, self._labels(baseline), own, outcomes, rules, self.engine.sites
+            healthy, unseen = (
+                healthy_rows(outcomes, samples._replace(answers=self._own_answers(baseline)), names),
+                unit.unseen,
             )
         size = len(table) // len(unit.campaigns)
         return [
@@ -139,32 +137,25 @@ class Worker:
             for i, campaign in enumerate(unit.campaigns)
         ]
 
+    def _judged(self, baseline: Baseline) -> Samples:
+        numbers = baseline.samples
+        answers = (
+            self._own_answers(baseline)
+            if self.answers is None
+            else Answers(*(x[numbers] for x in self.answers))
+        )
+        return Samples(numbers, self.dataset.digests[numbers], self._labels(baseline), answers)
+
     def _labels(self, baseline: Baseline) -> np.ndarray | None:
         labels = self.dataset.labels
         return labels[baseline.samples] if labels is not None and isinstance(self.route.judge, Top1) else None
 
-    def _eligible(self, baseline: Baseline) -> np.ndarray:
+    def _own_answers(self, baseline: Baseline) -> Answers:
         labels = self._labels(baseline)
-        return baseline.finite if labels is None else baseline.finite & (baseline.classes == labels)
+        return Answers(baseline.classes, baseline.finite & (labels is None or baseline.classes == labels))
 
-    def _trial_rows(
-        self,
-        route: Route,
-        baseline: Baseline,
-        campaigns: list[int],
-        numbers: np.ndarray,
-        rows: np.ndarray,
-        classes: np.ndarray,
-        tick: Tick,
-    ) -> pa.Table:
-        """The rows of each campaign in turn."""
-        if not len(numbers):
-            return formats.TRIAL_SCHEMA.empty_table()
-        samplers, rules = self._samplers(baseline.places), self.settings.rules
-        on_device = torch.from_numpy(numbers).to(self.engine.device)
-        trials = Trials.of(rows, [samplers[i].draw(self.settings.seed, on_device) for i in campaigns])
-        outcomes = route.run(baseline, trials, rules, tick)
-        if self._retry is not None:
-            self._retry.run(baseline, trials, rules, outcomes)
-        identity = (np.tile(numbers, len(campaigns)), baseline.samples[trials.row], classes[trials.row])
-        return trial_rows(*identity, trials, outcomes, baseline.places, rules, self.engine.sites)
+    def _draw(self, unit: Unit, kept: np.ndarray, places: tuple[Place, ...]) -> Trials:
+        """The `kept` trials of each campaign in turn."""
+        samplers, numbers = self._samplers(places), torch.from_numpy(unit.trials[kept]).to(self.engine.device)
+        draws = [samplers[i].draw(self.settings.seed, numbers) for i in unit.campaigns]
+        return Trials.of(np.searchsorted(unit.samples, unit.choices[kept]), draws)

@@ -1,241 +1,177 @@
 """Run many trials through the segments, computing only what their faults can change.
 
-A trial joins at the segment of its first flip, with its sample's fault-free tensors. It runs under the first
-rule alone until it raises an alarm, and then the other rules redo that segment and go on by themselves. After
-its last flip it leaves as soon as its tensors are the fault-free ones again, or its outcome is certain.
+A trial joins at the first segment that it needs whole, with its sample's fault-free tensors. One run stands
+for all rules until it raises an alarm. Then the other rules redo that segment, and those that end it with
+equal tensors go on together. After its last flip, a run ends as soon as its tensors are the fault-free ones
+again, or its outcome is certain.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import combinations
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rangetriton.campaigns.cones import Boxes, Cones
-from rangetriton.campaigns.injection import Hits, Note, damaged_copy, masks_of, record
-from rangetriton.campaigns.outcomes import Outcomes, Tick, Trials, ranges
-from rangetriton.campaigns.patching import on_device
+from rangetriton.campaigns import controls
+from rangetriton.campaigns.cohort import Cohort
+from rangetriton.campaigns.cones import Cones
+from rangetriton.campaigns.injection import Note, damaged_weights, hits_by_place, record
+from rangetriton.campaigns.outcomes import Cells, Outcomes, Tick, Trials
+from rangetriton.campaigns.queues import Queues, Waiting
+from rangetriton.campaigns.rows import Rows, gather
 from rangetriton.campaigns.staging import Cached, Stages
-from rangetriton.campaigns.whole_passes import hits_by_place
 from rangetriton.rules import NON_FINITE, OUT_OF_BOUNDS
 
 # A difference that has lasted this many segments has spread too far to vanish, so looking no longer pays.
 _SEGMENTS_TO_VANISH = 2
 
 
-class _Waiting(NamedTuple):
-    """Trials whose tensors are the rows `picks` of `tensors`, but for what `boxes` holds."""
-
-    trials: np.ndarray
-    tensors: list[Tensor]
-    picks: np.ndarray
-    boxes: Boxes | None = None
-
-    def split(self, count: int) -> tuple["_Waiting", "_Waiting"]:
-        head, rest = (
-            _Waiting(self.trials[s], self.tensors, self.picks[s], self.boxes and self.boxes.part(s))
-            for s in (np.s_[:count], np.s_[count:])
-        )
-        return head, rest
-
-
 class Waves(Stages):
     def run(self, baseline: Cached, trials: Trials, rules: Sequence[str], tick: Tick) -> Outcomes:
-        wave = _Wave(self, baseline, trials, rules, tick)
+        cohort = Cohort(self, baseline, trials)
+        runner = _Runner(cohort, rules, tick)
         needs_copy = np.array([not reach.rows for reach in self.reach])[trials.place]
         alone = np.unique(trials.owner[needs_copy])
         together = np.setdiff1d(np.arange(len(trials.row)), alone)
-        # Boxes wait until their segment's turn, each with up to half a tensor.
+        # Boxes wait until their segment's turn, each trial's with up to half a tensor.
         largest = max(tensors[0][0].nbytes for tensors in baseline.tensors)
-        parts = 1 + wave.has_cone[together].sum() * largest // (2 * self.budget.waiting)
-        for part in np.array_split(together, parts):
-            wave.run(part, {})
-        for trial in alone:
-            flips, damaged = np.flatnonzero(needs_copy & (trials.owner == trial)), {}
-            for place, hits in hits_by_place(trials, wave.masks, flips, self.places).items():
-                damaged[place.weight_key], note = damaged_copy(self.engine.weight(place.weight_key), hits)
-                for notes in wave.notes:
-                    notes.append(note)
-            wave.run(np.array([trial]), damaged)
-        return wave.finish()
+        with_boxes = len(np.unique(trials.owner[self.starts_cone[trials.place]]))
+        for wave in np.array_split(together, 1 + with_boxes * largest // (2 * self.budget.waiting)):
+            runner.run(wave, {}, [])
+        for wave in alone[:, None]:
+            flips, _ = cohort.flips_of(wave)
+            hits = hits_by_place(trials, cohort.masks, flips[needs_copy[flips]], self.places)
+            runner.run(wave, *damaged_weights(self.engine.weight, hits))
+        return runner.outcomes
 
 
-class _Wave:
-    def __init__(
-        self, stages: Stages, baseline: Cached, trials: Trials, rules: Sequence[str], tick: Tick
-    ) -> None:
-        self.stages, self.baseline, self.trials, self.rules = stages, baseline, trials, rules
-        self.outcomes = Outcomes.harmless(trials, len(rules), baseline.classes)
-        self.masks, self.starts = masks_of(trials, stages.places), trials.starts()
-        self.notes: list[list[Note]] = [[] for _ in rules]
-        self.end = len(stages.segments)
-        self.first_of_place, self.last_of_place = np.array([reach[:2] for reach in stages.reach]).T
-        # A sample that alarms when healthy starts no later than its alarm, since the rules part ways there.
-        self.entry, self.last = baseline.first_alarm[trials.row], np.full(len(trials.row), -1)
-        self.may_vanish = self.entry == self.end
-        np.minimum.at(self.entry, trials.owner, self.first_of_place[trials.place])
-        np.maximum.at(self.last, trials.owner, self.last_of_place[trials.place])
-        is_neuron = np.array([place.target == "neuron" for place in stages.places])[trials.place]
-        self.has_cone = self.may_vanish & (np.diff(self.starts) == 1)
-        self.has_cone[trials.owner[~is_neuron]] = False
-        # For progress: the segments that trials have run, and those that trials not yet started may.
-        self.tick, self.spent, self.unstarted = tick, 0, int((self.end - self.entry).sum())
-        self.forked = np.zeros(len(trials.row), bool)
-        self.waiting: defaultdict[tuple[int, int], list[_Waiting]] = defaultdict(list)  # by segment and rule
+class _Runner:
+    def __init__(self, cohort: Cohort, rules: Sequence[str], tick: Tick) -> None:
+        self.cohort, self.stages, self.baseline, self.rules = cohort, cohort.stages, cohort.baseline, rules
+        self.outcomes = Outcomes.harmless(cohort.trials, len(rules), cohort.baseline.classes)
+        self.queues = Queues(self.stages.capacity, self.stages.budget.waiting)
+        self.each_rule = len(rules)  # in place of a rule in a queue's key: every rule runs by itself
+        # For progress: the segments that trials have run, and those that later waves may.
+        self.tick, self.spent, self.unstarted = tick, 0, int((cohort.end - cohort.first).sum())
 
-    def run(self, chosen: np.ndarray, damaged: dict[str, Tensor]) -> None:
-        stages = self.stages
-        self.fixed = stages.engine.fixed(stages.region, stages.analysis, damaged) + self.baseline.shared
-        joining = self._joining(chosen)
-        self.unstarted -= int((self.end - self.entry[chosen]).sum())
-        while self.waiting or joining:
-            key = self._most_pressing() or min([*self.waiting, *joining])
-            parts, room = [], stages.capacity[key[0]]
-            for queues in (self.waiting, joining):
-                while room and key in queues:
-                    head, rest = queues[key].pop(0).split(room)
-                    parts.append(head)
-                    room -= len(head.trials)
-                    if len(rest.trials):
-                        queues[key].insert(0, rest)
-                    elif not queues[key]:
-                        del queues[key]
-            self._step(*key, parts)
-            self.spent += stages.capacity[key[0]] - room
-            queued = (*self.waiting.items(), *joining.items())
-            ahead = sum((self.end - at) * len(part.trials) for (at, _), queue in queued for part in queue)
-            self.tick(self.spent / (self.spent + ahead + self.unstarted))
-
-    def finish(self) -> Outcomes:
-        self.outcomes.share(np.flatnonzero(~self.forked))
-        record(self.outcomes, 0, self.notes[0])
-        self.outcomes.share_values(np.arange(len(self.masks)))
-        for rule in range(1, len(self.rules)):
-            record(self.outcomes, rule, self.notes[rule])
-        return self.outcomes
-
-    def _joining(self, chosen: np.ndarray) -> dict[tuple[int, int], list[_Waiting]]:
-        """Trials that wait for their segment on their samples' cached tensors."""
-        cones = Cones(self.stages, self.baseline, self.trials, self.masks, self.fixed)
-        cones.follow(chosen[self.has_cone[chosen]])
-        self.notes[0] += cones.notes
-        chosen = chosen[~cones.followed[chosen]]
-        groups: list[tuple[int, np.ndarray, Boxes | None]] = [(s, b.trials, b) for s, b in cones.grown]
-        for segment in np.setdiff1d(self.entry[chosen], self.end).tolist():
-            groups.append((segment, chosen[self.entry[chosen] == segment], None))
-        joining = defaultdict(list)
-        for segment, own, boxes in groups:
-            joining[segment, 0].append(
-                _Waiting(own, self.baseline.tensors[segment], self.trials.row[own], boxes)
+    def run(self, trials: np.ndarray, damaged: dict[str, Tensor], notes: list[Note]) -> None:
+        """One wave: trials that share their weights."""
+        cohort, every_rule = self.cohort, np.ones((len(trials), len(self.rules)), bool)
+        self.fixed, self.doubtful = self.stages.fixed(self.baseline.shared, damaged), list[Cells]()
+        self.cones = Cones(cohort, self.fixed)
+        entry = self.cones.follow(trials)
+        record(self.outcomes, Cells(trials, every_rule), notes + self.cones.notes)
+        healthy = [Rows(tensors, cohort.trials.row[trials]) for tensors in self.baseline.tensors]
+        for segment in np.setdiff1d(entry, cohort.end).tolist():
+            self.queues.join(
+                (segment, 0), Waiting(trials, every_rule, healthy[segment]).part(entry == segment)
             )
-        return joining
+        self.unstarted -= int((cohort.end - cohort.first[trials]).sum())
+        while self.queues:
+            (segment, rule), parts = self.queues.take()
+            batch = self._batch(segment, rule, parts)
+            runs = (
+                self._run_each(segment, batch)
+                if rule == self.each_rule
+                else [self._run(segment, rule, batch)]
+            )
+            for run in runs:
+                self._pass_on(segment + 1, run)
+            self.spent += len(batch.trials)
+            self.tick(self.spent / (self.spent + self.queues.segments_ahead + self.unstarted))
+        if self.doubtful:
+            doubtful = Cells(*map(np.concatenate, zip(*self.doubtful, strict=True)))
+            controls.judge_again(cohort, doubtful, self.rules, self.fixed, self.outcomes)
 
-    def _most_pressing(self) -> tuple[int, int] | None:
-        """The deepest full batch; else, when memory runs short, the queue that holds the most."""
-        rows = {key: sum(len(part.trials) for part in queue) for key, queue in self.waiting.items()}
-        if full := [key for key in rows if rows[key] >= self.stages.capacity[key[0]]]:
-            return max(full)
-        held = {
-            key: sum(x.nbytes for part in queue for x in part.tensors) for key, queue in self.waiting.items()
-        }
-        return max(held, key=held.__getitem__) if sum(held.values()) > self.stages.budget.waiting else None
-
-    def _step(self, segment: int, rule: int, parts: list[_Waiting]) -> None:
+    def _batch(self, segment: int, rule: int, parts: list[Waiting]) -> Waiting:
         trials = np.concatenate([part.trials for part in parts])
-        given = _gathered(parts, self.stages.padded(segment, len(trials)))
-        for part, start in zip(parts, np.cumsum([0, *(len(part.trials) for part in parts)]), strict=False):
-            if part.boxes is not None:
-                part.boxes.paste_(self.stages.layouts[segment][0].unpack(given[0][start:]))
-        hits = self._hits(segment, trials)
-        results, found = self.stages.execute(
-            segment, self.rules[rule], self.fixed, given, hits, self.notes[rule]
+        boxes = self.cones.boxes_of(segment, trials) if rule == 0 else []
+        given = gather([part.rows for part in parts], self.stages.padded(segment, len(trials)), bool(boxes))
+        for each, rows in boxes:
+            each.paste_(self.stages.layouts[segment][0].unpack(given[0]), rows)
+        return Waiting(
+            trials, np.concatenate([part.rules for part in parts]), Rows(given, np.arange(len(trials)))
         )
-        since = segment - self.last[trials]
-        is_final = segment == self.end - 1
-        recent = np.flatnonzero(self.may_vanish[trials] & (since >= 0) & (since < _SEGMENTS_TO_VANISH))
-        recent = recent[:0] if is_final else recent
-        healthy = self.baseline.tensors[segment + 1]
-        unchanged = _equal_rows(results, recent, healthy, self.trials.row[trials[recent]])
-        # The step's one wait for the device.
-        news = torch.cat([found[:, : len(trials)].flatten(), unchanged]).cpu().numpy()
+
+    def _run(self, segment: int, rule: int, batch: Waiting) -> Waiting:
+        """Run a padded batch, and record what it finds. The result holds the rules that must go on."""
+        cohort, (trials, rules, given) = self.cohort, batch
+        step = self.stages.execute(
+            segment, self.rules[rule], self.fixed, given.tensors, cohort.hits(segment, trials)
+        )
+        results, healthy = (
+            Rows(step.tensors, given.picks),
+            Rows(self.baseline.tensors[segment + 1], cohort.trials.row[trials]),
+        )
+        since, is_final = segment - cohort.last[trials], segment == cohort.end - 1
+        recent = np.flatnonzero(
+            cohort.is_quiet[trials] & (since >= 0) & (since < _SEGMENTS_TO_VANISH) & (not is_final)
+        )
+        unchanged = results.part(recent).equal(healthy.part(recent))
+        # The step's one long wait for the device.
+        news = torch.cat([step.found[:, : len(trials)].flatten(), unchanged]).cpu().numpy()
         non_finite, first_site, vanished = np.split(news, [len(trials), 2 * len(trials)])
-        if len(self.rules) > 1:
-            self._fork(segment, trials, given, np.flatnonzero((first_site >= 0) & ~self.forked[trials]))
-        self.outcomes.add_findings(trials, rule, non_finite, first_site)
-        flags = self.outcomes.flags[trials, rule]
+        record(self.outcomes, Cells(trials, rules), step.notes)
+
+        parting = rules & (first_site >= 0)[:, None] & (np.arange(len(self.rules)) != rule)
+        if len(rows := np.flatnonzero(parting.any(1))):
+            again = Rows(given.part(rows).read(), np.arange(len(rows)))
+            self.queues.add((segment, self.each_rule), Waiting(trials[rows], parting[rows], again))
+        rules = rules & ~parting
+        self.outcomes.add_findings(Cells(trials, rules), non_finite, first_site)
+        flags = self.outcomes.flags[trials]
         if is_final:
-            self._judge(rule, trials, results, np.flatnonzero(flags & NON_FINITE == 0))
-            return
-        going_on = (flags != OUT_OF_BOUNDS | NON_FINITE) | (since < 0)
+            self._judge(Waiting(trials, rules & (flags & NON_FINITE == 0), results), healthy)
+        going_on = rules & ((flags != OUT_OF_BOUNDS | NON_FINITE) | (since < 0)[:, None]) & (not is_final)
         going_on[recent[vanished > 0]] = False
-        if going_on.any():
-            self.waiting[segment + 1, rule].append(
-                _Waiting(trials[going_on], results, np.flatnonzero(going_on))
+        return Waiting(trials, going_on, results)
+
+    def _run_each(self, segment: int, batch: Waiting) -> list[Waiting]:
+        runs = []
+        for rule in np.flatnonzero(batch.rules.any(0)):
+            own = batch.part(batch.rules[:, rule])
+            given = Rows(
+                gather([own.rows], self.stages.padded(segment, len(own.trials))), np.arange(len(own.trials))
             )
+            runs.append(
+                self._run(
+                    segment,
+                    rule,
+                    Waiting(own.trials, own.rules & (np.arange(len(self.rules)) == rule), given),
+                )
+            )
+        _merge_equal_(runs)
+        return runs
 
-    def _hits(self, segment: int, trials: np.ndarray) -> dict[tuple[str, int], Hits]:
-        counts = self.starts[trials + 1] - self.starts[trials]
-        flips, rows = ranges(self.starts[trials], counts), np.repeat(np.arange(len(trials)), counts)
-        # Campaigns that run together may know a tied weight by different names, so group by layer call.
-        places, by_call = self.trials.place[flips], defaultdict(list)
-        is_here = (self.first_of_place[places] <= segment) & (segment <= self.last_of_place[places])
-        for place in np.unique(places[is_here]):
-            for call in self.stages.reach[place].rows:
-                by_call[self.stages.places[place].target, call].append(np.flatnonzero(places == place))
-        found = {call: np.concatenate(parts) for call, parts in by_call.items()}
-        return {
-            call: Hits(flips[own], rows[own], self.trials.element[flips[own]], self.masks[flips[own]])
-            for call, own in found.items()
-        }
+    def _pass_on(self, segment: int, run: Waiting) -> None:
+        leader = np.where(run.rules.any(1), run.rules.argmax(1), -1)
+        for rule in set(leader.tolist()) - {-1}:
+            self.queues.add((segment, rule), run.part(leader == rule))
 
-    def _fork(self, segment: int, trials: np.ndarray, given: list[Tensor], rows: np.ndarray) -> None:
-        if len(rows):
-            self.forked[trials[rows]] = True
-            self.outcomes.share(trials[rows])
-            again = _Waiting(trials[rows], _rows_of(given, rows), np.arange(len(rows)))
-            for rule in range(1, len(self.rules)):
-                self.waiting[segment, rule].append(again)
-
-    def _judge(self, rule: int, trials: np.ndarray, results: list[Tensor], rows: np.ndarray) -> None:
-        if len(rows):
-            fault_free = _rows_of(self.baseline.tensors[-1], self.trials.row[trials[rows]])
-            outputs = map(self.stages.output, (_rows_of(results, rows), fault_free))
-            self.outcomes.judge(trials[rows], rule, self.stages.judge, *outputs)
+    def _judge(self, run: Waiting, healthy: Rows) -> None:
+        if len(rows := np.flatnonzero(run.rules.any(1))):
+            cells, outputs = (
+                Cells(run.trials[rows], run.rules[rows]),
+                (run.rows.part(rows), healthy.part(rows)),
+            )
+            wrong = self.outcomes.judge(
+                cells, self.stages.judge, *(self.stages.output(x.read()) for x in outputs)
+            )
+            if wrong.any():
+                is_near = controls.within_rounding(self.stages, *(x.part(wrong).read() for x in outputs))
+                self.doubtful.append(cells.part(wrong).part(is_near))
 
 
-def _rows_of(tensors: Sequence[Tensor], rows: np.ndarray) -> list[Tensor]:
-    index = on_device(rows, tensors[0])
-    return [x.index_select(0, index) for x in tensors]
-
-
-def _gathered(parts: list[_Waiting], size: int) -> list[Tensor]:
-    """One batch of `size` rows. The last trial's tensors fill what is spare."""
-    first, last = parts[0], parts[-1]
-    if (
-        len(parts) == 1
-        and first.boxes is None
-        and len(first.picks) == size
-        and (np.diff(first.picks) == 1).all()
-    ):
-        return [x[first.picks[0] :][:size] for x in first.tensors]
-    spare = size - sum(len(part.picks) for part in parts)
-    parts = [*parts[:-1], last._replace(picks=np.pad(last.picks, (0, spare), mode="edge"))]
-    sizes = [len(part.picks) for part in parts]
-    indices = on_device(np.concatenate([part.picks for part in parts]), first.tensors[0]).split(sizes)
-    batch = [x.new_empty(size, x.shape[1]) for x in first.tensors]
-    for position, whole in enumerate(batch):
-        for part, index, out in zip(parts, indices, whole.split(sizes), strict=True):
-            torch.index_select(part.tensors[position], 0, index, out=out)
-    return batch
-
-
-def _equal_rows(ours: list[Tensor], rows: np.ndarray, theirs: list[Tensor], their_rows: np.ndarray) -> Tensor:
-    """Whether each pair of rows is the same in every tensor, bit for bit."""
-    equal = torch.ones(len(rows), dtype=torch.bool, device=ours[0].device)
-    if len(rows):
-        for a, b in zip(_rows_of(ours, rows), _rows_of(theirs, their_rows), strict=True):
-            word = torch.int64 if a[0].nbytes % 8 == 0 else torch.uint8
-            equal &= (a.view(word) == b.view(word)).all(1)
-    return equal
+def _merge_equal_(runs: list[Waiting]) -> None:
+    """Where two runs of a trial have equal tensors, the earlier takes over the rules of the later."""
+    if len(runs) < 2:
+        return
+    sums = [run.rows.tensors[0].sum(1).double().cpu().numpy() for run in runs]  # rule out most pairs cheaply
+    for (first, first_sums), (second, second_sums) in combinations(zip(runs, sums, strict=True), 2):
+        _, a, b = np.intersect1d(first.trials, second.trials, return_indices=True)
+        is_likely = (first_sums[a] == second_sums[b]) & first.rules[a].any(1) & second.rules[b].any(1)
+        a, b = a[is_likely], b[is_likely]
+        equal = first.rows.part(a).equal(second.rows.part(b)).cpu().numpy()
+        first.rules[a[equal]] |= second.rules[b[equal]]
+        second.rules[b[equal]] = False

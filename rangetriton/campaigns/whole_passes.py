@@ -12,10 +12,18 @@ from torch import Tensor
 from rangetriton import trees
 from rangetriton.axes import sample_shape
 from rangetriton.campaigns.dataset import Dataset
-from rangetriton.campaigns.injection import Hits, Note, damaged_copy, masks_of, record
+from rangetriton.campaigns.injection import (
+    Hits,
+    Note,
+    damaged_weights,
+    hits_by_place,
+    masks_of,
+    record,
+    without_effect,
+)
 from rangetriton.campaigns.judges import Judge
 from rangetriton.campaigns.lowering import Engine, Injecting
-from rangetriton.campaigns.outcomes import Baseline, Outcomes, Tick, Trials, classes_of
+from rangetriton.campaigns.outcomes import Baseline, Cells, Outcomes, Tick, Trials, classes_of
 from rangetriton.campaigns.sampling import Place
 from rangetriton.graph.layers import LayerCall
 from rangetriton.runtime.regions import Fit, Region
@@ -35,14 +43,6 @@ class _Baseline(Baseline):
     run: Pass
 
 
-def hits_by_place(
-    trials: Trials, masks: np.ndarray, flips: np.ndarray, places: Sequence[Place]
-) -> dict[Place, Hits]:
-    """One trial's `flips`, for a batch of one."""
-    groups = {places[place]: flips[trials.place[flips] == place] for place in np.unique(trials.place[flips])}
-    return {place: Hits(own, 0 * own, trials.element[own], masks[own]) for place, own in groups.items()}
-
-
 class WholePasses:
     """With two `copies` of the sample, a pass uses the graph for batches, which saves a capture."""
 
@@ -60,31 +60,33 @@ class WholePasses:
     def run(self, baseline: _Baseline, trials: Trials, rules: Sequence[str], tick: Tick) -> Outcomes:
         outcomes = Outcomes.harmless(trials, len(rules), baseline.classes)
         masks, starts = masks_of(trials, baseline.places), trials.starts()
-        for number in range(len(trials.row)):
-            trial, flips = np.array([number]), np.arange(starts[number], starts[number + 1])
-            tick(number / len(trials.row))
-            hits = hits_by_place(trials, masks, flips, baseline.places)
+        sample, healthy = baseline.samples[0], baseline.run
+        for trial in range(len(trials.row)):
+            tick(trial / len(trials.row))
+            hits = hits_by_place(trials, masks, np.arange(starts[trial], starts[trial + 1]), baseline.places)
             for column, rule in enumerate(rules):
-                is_known = not hits and (baseline.run.first_site < 0 or rule == "monitor")
-                run = baseline.run if is_known else self.execute(baseline.samples[0], rule, hits)
-                outcomes.add_findings(trial, column, np.array(run.non_finite), np.array(run.first_site))
-                record(outcomes, column, run.notes)
-                if not run.non_finite:
-                    outcomes.judge(trial, column, self.judge, run.output, baseline.run.output)
-                if run.first_site < 0:  # no rule had anything to do
-                    outcomes.share(trial)
-                    outcomes.share_values(flips)
+                keeps_healthy = healthy.first_site < 0 or rule == "monitor"
+                run = healthy if keeps_healthy and not hits else self.execute(sample, rule, hits)
+                is_quiet = run.first_site < 0  # so no rule has anything to do, and this run stands for all
+                cells = Cells(np.array([trial]), (np.arange(len(rules))[None] == column) | is_quiet)
+                outcomes.add_findings(cells, np.array([run.non_finite]), np.array([run.first_site]))
+                record(outcomes, cells, run.notes)
+                is_wrong = (
+                    not run.non_finite and outcomes.judge(cells, self.judge, run.output, healthy.output)[0]
+                )
+                # Only rounding may have changed the answer: see `controls`.
+                if is_wrong and keeps_healthy and run.first_site == healthy.first_site:
+                    control = self.execute(sample, rule, without_effect(hits))
+                    outcomes.clear_unless_wrong(cells, self.judge, run.output, control.output)
+                if is_quiet:
                     break
         return outcomes
 
     def execute(
         self, sample: int, rule: str, hits: dict[Place, Hits], kind: Callable[..., Injecting] | None = None
     ) -> Pass:
-        engine, copies, damaged, notes = self.engine, self.copies, {}, []
-        for place, own in hits.items():
-            if place.target == "weight":
-                damaged[place.weight_key], note = damaged_copy(engine.weight(place.weight_key), own)
-                notes.append(note)
+        engine, copies = self.engine, self.copies
+        damaged, notes = damaged_weights(engine.weight, hits)
         neurons = {(place.layer, place.call): place for place in hits if place.target == "neuron"}
         flags = torch.zeros(len(engine.sites), copies, dtype=torch.int32, device=engine.device)
         calls: list[tuple[LayerCall, int, Fit]] = []

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 import torch
 from torch import nn
@@ -18,18 +20,28 @@ def drift(output, fault_free):
 @pytest.mark.parametrize(("size", "engine"), [((61, 70), "compiled"), ((72, 55), "eager")])
 def test_crops_give_the_maps_of_full_passes(monkeypatch, size, engine):
     model, images = Wide().eval(), torch.randn(2, 3, *size)
-    bounds, grown, follow = rt.calibrate(model, images, margin=1.2), [], cones.Cones.follow
-    monkeypatch.setattr(
-        cones.Cones, "follow", lambda self, chosen: follow(self, chosen) or grown.extend(self.grown)
-    )
+    bounds, grown, boxes_of = rt.calibrate(model, images, margin=1.2), [], cones.Cones.boxes_of
+
+    def watched(self, segment, trials):
+        found = boxes_of(self, segment, trials)
+        grown.extend(
+            (segment, count) for count in Counter(t for boxes, _ in found for t in boxes.trials).values()
+        )
+        return found
+
+    monkeypatch.setattr(cones.Cones, "boxes_of", watched)
     if engine == "eager":
         monkeypatch.setattr(staging.Stages, "padded_crops", lambda self, rows: rows + 3)  # as on a GPU
     faults = [
         Faults("neuron", bits=[24, 25, 30, 31], layers=layers) for layers in (None, ["main", "s*t", "sk*"])
     ]
+    faults += [
+        Faults("neuron", 6, [23, 24, 31]),
+        [Faults("weight", layers="last"), Faults("neuron", 3, [24, 30, 31])],
+    ]
     with Experiment(model, images, bounds, judge=drift, batch_size=4) as experiment:
         results = experiment.run(faults, ["clipper", "fmap_avg"], 120, engine=engine)
-    assert sum(len(boxes.trials) for _, boxes in grown) > 40 and max(segment for segment, _ in grown) == 4
+    assert len(grown) > 100 and max(grown)[0] == 4 and sum(boxes > 1 for _, boxes in grown) > 40
     module = rt.protect(model, bounds)
     with torch.no_grad():
         fault_free = model(images)
