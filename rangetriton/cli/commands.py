@@ -1,5 +1,7 @@
 """The commands and their own options."""
 
+import gc
+import importlib
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -125,8 +127,8 @@ def report(
     ] = None,
 ) -> None:
     """Write the report from stored results, with other thresholds or clusters if given. Needs no model."""
-    with _jobs() as jobs:
-        jobs.report(results, safety, rule, out)
+    with _short_errors():
+        _imported("redrawing").redraw(results, safety, rule, out)
 
 
 @app.command()
@@ -151,18 +153,33 @@ def export(
 
 @contextmanager
 def _jobs(after_interrupt: str = "") -> Iterator[ModuleType]:
-    """Imports the heavy part, and ends with a short message on whatever the user can fix."""
     # On a machine with CUDA's tools but no GPU, Inductor's warning would cut through the progress bars.
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
-    try:
+    with _short_errors(after_interrupt):
+        jobs = _imported("jobs")
         import torch
-
-        from rangetriton.cli import jobs
 
         try:
             yield jobs
         except (torch.OutOfMemoryError, MemoryError):
             raise RangetritonError("Out of memory. Try a smaller --batch-size.") from None
+
+
+def _imported(name: str) -> ModuleType:
+    """Imports make many objects that last. The collector would spend seconds on them, at exit too."""
+    gc.disable()
+    try:
+        return importlib.import_module(f"rangetriton.cli.{name}")
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@contextmanager
+def _short_errors(after_interrupt: str = "") -> Iterator[None]:
+    """Ends with a message, not a traceback, on whatever the user can fix."""
+    try:
+        yield
     except KeyboardInterrupt:
         typer.echo(f"\nInterrupted. {after_interrupt}".rstrip(), err=True)
         raise typer.Exit(_INTERRUPTED) from None

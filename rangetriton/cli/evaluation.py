@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from rangetriton import report
 from rangetriton.batches import read_batches
 from rangetriton.bounds import Bounds
 from rangetriton.campaigns import Experiment, Faults
@@ -18,7 +19,7 @@ from rangetriton.campaigns.settings import MOST_TRIALS, Settings
 from rangetriton.cli import outputs, tables
 from rangetriton.cli.terminal import Terminal, is_leader
 from rangetriton.errors import RangetritonError
-from rangetriton.report import Clusters, Evaluation, Requirements, Setup, gather, write_report
+from rangetriton.report import Clusters, Evaluation, Requirements, Setup
 from rangetriton.rules import RULES
 
 PAPER_FAULTS = tuple(Faults(target, count) for target in ("weight", "neuron") for count in (1, 10))
@@ -85,7 +86,7 @@ def evaluate(
             with terminal.progress("Repeating trials on the eager engine") as advance:
                 comparisons = experiment.compare(results, compared_trials, progress=advance)
         with terminal.progress("Gathering the evidence"):
-            evaluation = gather(
+            evaluation = report.gather(
                 experiment,
                 results,
                 setup,
@@ -100,7 +101,7 @@ def evaluate(
             )
             if folder:
                 evaluation.save(folder / outputs.RESULTS)
-                write_report(evaluation, folder / outputs.REPORT)
+                report.write_report(evaluation, folder / outputs.REPORT)
 
     tables.show_evaluation(evaluation, terminal)
     if folder:

@@ -20,6 +20,7 @@ from rangetriton.cli.terminal import Terminal
 from rangetriton.errors import BoundsError, RangetritonError
 from rangetriton.loading import Batches, Classes, Images, LoadedModel, bundled_photos, load_images, load_model
 from rangetriton.report import Setup
+from rangetriton.report.wording import listed
 
 _CPU_BATCH, _GPU_BATCH = 16, 64
 
@@ -196,13 +197,25 @@ def _check_weights(bounds: Bounds, model: LoadedModel) -> None:
         raise BoundsError(f"{cause}. Check --model and --weights, or calibrate {model.name}.") from None
 
 
+def _device(text: str | None) -> torch.device:
+    """Without a number, each of torchrun's workers gets a GPU of its own."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    name = (text or ("cuda" if gpus else "cpu")).strip().lower()
+    valid = ["cpu", *(f"cuda:{index}" for index in range(gpus))]
+    if name == "cuda" and gpus:
+        name = f"cuda:{int(os.environ.get('LOCAL_RANK', '0')) % gpus}"
+    if name not in valid:
+        raise RangetritonError(f"This machine has no device {text!r}. Choose one of: {', '.join(valid)}.")
+    return torch.device(name)
+
+
 def _load_model(options: ModelOptions, terminal: Terminal) -> LoadedModel:
-    device = parsing.device(options.device, int(os.environ.get("LOCAL_RANK", "0")))
+    device = _device(options.device)
     preprocessing = parsing.preprocessing(options)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     terminal.note(f"Loading {options.model} ...")  # no bar: a download brings its own
-    return load_model(
+    model = load_model(
         options.model,
         options.weights,
         device=device,
@@ -211,6 +224,13 @@ def _load_model(options: ModelOptions, terminal: Terminal) -> LoadedModel:
         preprocess=options.preprocess,
         **preprocessing,
     )
+    if model.assumed:
+        flags = listed([f"--{name}".replace("--size", "--image-size") for name in model.assumed])
+        terminal.warn(
+            f"{model.name} does not say how its images were prepared, so ImageNet's way is assumed. "
+            f"If it was trained otherwise, give {flags}, or --preprocess."
+        )
+    return model
 
 
 def _load_images(

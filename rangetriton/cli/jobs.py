@@ -1,5 +1,6 @@
-"""What each command does, once its options are read."""
+"""What each command that runs a model does, once its options are read."""
 
+import shlex
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from rangetriton.cli.inputs import Inputs, calibrate_folder
 from rangetriton.cli.options import DataOptions, FaultOptions, ModelOptions, SafetyOptions, SiteOptions
 from rangetriton.cli.terminal import Terminal, is_leader
 from rangetriton.errors import RangetritonError
-from rangetriton.report import Clusters, Evaluation, gather, with_clusters, write_report
+from rangetriton.report import gather
 from rangetriton.rules import rule_named
 
 _DEMONSTRATION_TRIALS = 200
@@ -60,13 +61,13 @@ def evaluate(
     if is_leader():
         outputs.check_folder(out)
     inputs = Inputs.load(model, data, sites, terminal)
-    clusters = _clusters(safety, inputs.class_names)
+    clusters = parsing.clusters(safety, inputs.class_names)
     plan.check(inputs)
     is_demonstration = data.data is None and inputs.model.device.type == "cpu"
     bounds = inputs.bounds()
     evaluation.evaluate(
         inputs.model.module,
-        inputs.test_batches(),
+        iter(inputs.test_batches()),  # so that a look at the first batch decodes nothing twice
         bounds,
         faults=plan.faults,
         rules=plan.rules,
@@ -136,6 +137,7 @@ def campaign(
         evidence.save(out / outputs.RESULTS)
     tables.show_rates(evidence, terminal)
     terminal.say(f"\nWrote {out / outputs.RESULTS}, and every trial under {store}")
+    terminal.say(f"For the safety case, run: {shlex.join(['rangetriton', 'report', str(out)])}")
 
 
 def compare(
@@ -167,23 +169,6 @@ def compare(
         )
 
 
-def report(results: Path, safety: SafetyOptions, rule: str | None, out: Path | None) -> None:
-    terminal = Terminal()
-    path = results if results.is_file() or results.suffix == ".json" else results / outputs.RESULTS
-    evidence = Evaluation.load(path)
-    out = out or path.with_name(outputs.REPORT)
-    outputs.check_file(out)
-    labels = [campaign.label for campaign in evidence.campaigns]
-    if requirements := parsing.requirements(safety, labels, evidence.requirements):
-        evidence = evidence.requiring(requirements)
-    if clusters := _clusters(safety, tuple(evidence.class_names)):
-        evidence = with_clusters(evidence, clusters, path.parent)
-    tables.show_evaluation(evidence, terminal, rule)
-    outputs.make_way(out, terminal)
-    write_report(evidence, out, rule)
-    terminal.say(f"\nWrote {out}")
-
-
 def export(
     model: ModelOptions, data: Path, bounds: Path, rule: str, out: Path, file_format: str | None
 ) -> None:
@@ -203,9 +188,3 @@ def _experiment(inputs: Inputs, options: ModelOptions) -> Experiment:
     bounds = inputs.bounds()
     with inputs.terminal.progress("Preparing the model and the samples"):
         return Experiment(inputs.model.module, inputs.test_batches(), bounds, batch_size=options.batch_size)
-
-
-def _clusters(options: SafetyOptions, class_names: tuple[str, ...]) -> Clusters | None:
-    if options.clusters is not None and not class_names:
-        raise RangetritonError("--clusters needs a classifier, and this model gives no class scores.")
-    return None if options.clusters is None else Clusters.load(options.clusters, class_names)

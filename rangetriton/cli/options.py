@@ -38,7 +38,7 @@ _model, _input, _data, _bounds, _faults, _safety = (
 class ModelOptions:
     model: Annotated[
         str,
-        _model("A hub or torchvision name, package.module:function, or a .pt2 archive.", metavar="NAME"),
+        _model("A hub or torchvision name, your code as net.py:Net, or a .pt2 archive.", metavar="NAME"),
     ] = DEFAULT_MODEL
     weights: Annotated[Path | None, _model("A checkpoint: safetensors, or a state dict.", metavar="FILE")] = (
         None
@@ -54,11 +54,13 @@ class ModelOptions:
     ] = None
     batch_size: Annotated[int | None, _model("Default: suits the device.", min=1, metavar="N")] = None
     image_size: Annotated[str | None, _input("224, or height and width as 240x320.", metavar="SIZE")] = None
+    channels: Annotated[int | None, _input("1 for a model that takes grey images.", metavar="N")] = None
     crop: Annotated[float | None, _input("The central share kept; 1 keeps all.", metavar="SHARE")] = None
     mean: Annotated[str | None, _input("Subtracted from pixels in 0 to 1.", metavar="R,G,B")] = None
     std: Annotated[str | None, _input("What they are then divided by.", metavar="R,G,B")] = None
     preprocess: Annotated[
-        str | None, _input("Instead: package.module:function, from PIL image to tensor.", metavar="NAME")
+        str | None,
+        _input("Instead: your function from PIL image to tensor, as net.py:prepare.", metavar="NAME"),
     ] = None
 
 

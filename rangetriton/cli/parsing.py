@@ -5,13 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from rangetriton.campaigns import Faults
 from rangetriton.campaigns.fault_model import parts_of
 from rangetriton.cli.options import FaultOptions, ModelOptions, SafetyOptions
 from rangetriton.errors import RangetritonError
-from rangetriton.report.requirements import Requirements
+from rangetriton.report import Clusters, Requirements
 from rangetriton.rules import RULES, rule_named
 
 
@@ -68,7 +66,9 @@ def _bits(text: str) -> str | list[int]:
 
 def preprocessing(options: ModelOptions) -> dict[str, Any]:
     """The fields of the model's preprocessing that the user replaced."""
-    given: dict[str, Any] = {} if options.crop is None else {"crop": options.crop}
+    given: dict[str, Any] = {
+        name: value for name in ("crop", "channels") if (value := getattr(options, name)) is not None
+    }
     if options.image_size is not None:
         sides = re.fullmatch(r"(\d+)(?:[x×,](\d+))?", options.image_size.lower().replace(" ", ""))
         if sides is None:
@@ -80,16 +80,10 @@ def preprocessing(options: ModelOptions) -> dict[str, Any]:
     return given
 
 
-def device(text: str | None, local_rank: int) -> torch.device:
-    """Without a number, each of torchrun's workers gets a GPU of its own."""
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    name = (text or ("cuda" if gpus else "cpu")).strip().lower()
-    valid = ["cpu", *(f"cuda:{index}" for index in range(gpus))]
-    if name == "cuda" and gpus:
-        name = f"cuda:{local_rank % gpus}"
-    if name not in valid:
-        raise RangetritonError(f"This machine has no device {text!r}. Choose one of: {', '.join(valid)}.")
-    return torch.device(name)
+def clusters(options: SafetyOptions, class_names: Sequence[str]) -> Clusters | None:
+    if options.clusters is not None and not class_names:
+        raise RangetritonError("--clusters needs a classifier, and this model gives no class scores.")
+    return None if options.clusters is None else Clusters.load(options.clusters, class_names)
 
 
 def requirements(

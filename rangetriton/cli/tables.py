@@ -12,7 +12,7 @@ from rangetriton.report import Evaluation, Verdict, safety_case
 from rangetriton.report.record import CampaignSummary, ComparisonSummary
 
 _COLOURS = {Verdict.SUPPORTED: "green", Verdict.NOT_SUPPORTED: "red", Verdict.UNDECIDED: "yellow"}
-_SUSPICIOUS_ACCURACY = 0.3
+_SUSPICIOUS_ACCURACY = 0.5
 _LEGEND = """\
 SDC: a silently wrong answer. DUE: a NaN or Inf, which is detected.
 monitor only raises alarms, so its rates are those of the unprotected model.
@@ -34,6 +34,10 @@ def show_evaluation(evaluation: Evaluation, terminal: Terminal, rule: str | None
     terminal.say(f"\nSafety case{subject}: {case.verdict}", f"bold {_COLOURS[case.verdict]}")
     for goal in case.goals:
         terminal.say(f"{goal.name} {goal.verdict:<14}{goal.claim}")
+        for check in goal.checks:
+            # G1's checks on the other goals repeat their lines.
+            if check.verdict is Verdict.NOT_SUPPORTED and check.found != check.verdict:
+                terminal.say(f"{'':<17}{check.subject}: {check.found}, required {check.required}", "red")
     if case.risk is not None:
         terminal.say(f"Risk of a critical SDC in one inference: {case.risk}")
     if case.verdict is Verdict.UNDECIDED:

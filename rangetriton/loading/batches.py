@@ -1,75 +1,43 @@
 """Batches of images, decoded in parallel ahead of their consumer."""
 
-import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import torch
 
 from rangetriton.errors import RangetritonError
+from rangetriton.loading.decoding import Sample
 from rangetriton.loading.preprocessing import Preprocess
+from rangetriton.loading.threads import map_ahead
 
-if TYPE_CHECKING:
-    from rangetriton.loading.images import Sample
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-MAX_CACHED_BYTES = 2**30
-_THREADS = min(os.cpu_count() or 1, 12)
+_IMAGES_PER_TASK = 4  # few, so that one batch of large photos occupies several threads
 
 
-def map_ahead(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map` in threads, in order, with a bounded number of results waiting. Pillow releases the GIL."""
-    pending: deque[Future[Result]] = deque()
-    pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="rangetriton-decode")
-    try:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > _THREADS:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-
-
+@dataclass(frozen=True, repr=False)
 class Batches:
-    """The same batches on every pass. The first `MAX_CACHED_BYTES` of them are decoded only once."""
+    """The same batches on every pass. Each pass decodes them anew."""
 
-    def __init__(
-        self,
-        samples: Sequence["Sample"],
-        preprocess: Preprocess,
-        size: int,
-        device: torch.device,
-        dtype: torch.dtype,
-    ) -> None:
-        if size < 1:
-            raise RangetritonError(f"The batch size must be at least 1, not {size}.")
-        self._groups = [samples[start : start + size] for start in range(0, len(samples), size)]
-        self._preprocess = preprocess
-        self._device = device
-        self._dtype = dtype
-        self._cache: dict[int, torch.Tensor] = {}
+    samples: Sequence[Sample]
+    preprocess: Preprocess
+    size: int
+    device: torch.device
+    dtype: torch.dtype
+
+    def __post_init__(self) -> None:
+        if self.size < 1:
+            raise RangetritonError(f"The batch size must be at least 1, not {self.size}.")
 
     def __len__(self) -> int:
-        return len(self._groups)
+        return -(-len(self.samples) // self.size)
 
     def __iter__(self) -> Iterator[torch.Tensor | tuple[torch.Tensor, torch.Tensor]]:
-        for group, decoded in zip(self._groups, map_ahead(self._decoded, range(len(self))), strict=True):
-            images = decoded.to(self._device, self._dtype, copy=True)  # a model may write to its input
-            labels = [sample.label for sample in group]
-            yield images if labels[0] is None else (images, torch.tensor(labels, device=self._device))
+        arrays = map_ahead(self._prepared, self.samples, _IMAGES_PER_TASK)
+        for start in range(0, len(self.samples), self.size):
+            images = torch.from_numpy(np.stack(list(islice(arrays, self.size)))).to(self.device, self.dtype)
+            labels = [sample.label for sample in self.samples[start : start + self.size]]
+            yield images if labels[0] is None else (images, torch.tensor(labels, device=self.device))
 
-    def _decoded(self, number: int) -> torch.Tensor:
-        if number in self._cache:
-            return self._cache[number]
-        arrays = [self._preprocess(sample.image()).numpy() for sample in self._groups[number]]
-        images = torch.from_numpy(np.stack(arrays))
-        if (number + 1) * len(self._groups[0]) * arrays[0].nbytes <= MAX_CACHED_BYTES:
-            self._cache[number] = images
-        return images
+    def _prepared(self, sample: Sample) -> np.ndarray:
+        return self.preprocess(sample.image()).numpy()

@@ -4,6 +4,7 @@ import hashlib
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -16,26 +17,43 @@ MAX_IMAGE_BYTES = 256 * 2**20
 MAX_PIXELS = 80_000_000
 # Whatever a file is called, only these decoders see it: Pillow hands EPS, for one, to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_END_MARKS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """An image file, or a `box` within it. `digest` identifies the content."""
+
+    path: Path
+    digest: str
+    label: int | None = None
+    box: tuple[int, int, int, int] | None = None
+
+    def image(self) -> Image.Image:
+        image = decode(self.path)
+        return image if self.box is None else image.crop(self.box)
 
 
 def checked_digest(path: Path) -> str:
-    """The SHA-256 of a file that is known to decode to its end."""
+    """The SHA-256 of an image file that is not cut short. One without an end mark is decoded to tell."""
     check_file(path, "image", MAX_IMAGE_BYTES)
     content = path.read_bytes()
     with _opened(path, content) as image:
-        image.draft(None, (1, 1))  # a JPEG is still read in full, but decoded at an eighth of its size
-        image.load()
+        if not content.endswith(_END_MARKS.get(str(image.format), ())):
+            image.draft(None, (1, 1))  # a JPEG is still read in full, but decoded at an eighth of its size
+            image.load()
     return hashlib.sha256(content).hexdigest()
 
 
 def decode(path: Path) -> Image.Image:
-    with _opened(path, path.read_bytes()) as stored:
-        image = ImageOps.exif_transpose(stored)
+    with _opened(path, path.read_bytes()) as image:
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I"):  # 16 bits a pixel, which convert() would clip to white
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        return image if image.mode == "RGB" else image.convert("RGB")  # convert() always copies
 
 
 @contextmanager

@@ -2,34 +2,21 @@
 
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from PIL import Image
-
 from rangetriton.errors import RangetritonError
-from rangetriton.loading.batches import Batches, map_ahead
-from rangetriton.loading.decoding import checked_digest, decode
-from rangetriton.loading.labels import Classes, labels_from_csv
+from rangetriton.loading.batches import Batches
+from rangetriton.loading.classes import Classes
+from rangetriton.loading.decoding import Sample, checked_digest
+from rangetriton.loading.labels import labels_from_csv
 from rangetriton.loading.models import LoadedModel
+from rangetriton.loading.threads import map_ahead
 
 MAX_IMAGES = 2_000_000
+_FILES_PER_TASK = 32
 # The last three are listed so that they are refused by name, not passed over.
 _SUFFIXES = ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm .heic .heif .avif".split()  # noqa: SIM905
-
-
-@dataclass(frozen=True, slots=True)
-class Sample:
-    """An image file, or a `box` within it. `digest` identifies the content."""
-
-    path: Path
-    digest: str
-    label: int | None = None
-    box: tuple[int, int, int, int] | None = None
-
-    def image(self) -> Image.Image:
-        image = decode(self.path)
-        return image if self.box is None else image.crop(self.box)
 
 
 @dataclass(frozen=True)
@@ -37,7 +24,7 @@ class Images:
     """Samples in a fixed order. `labelling` says where their labels came from, or is None without labels."""
 
     name: str
-    samples: tuple[Sample, ...]
+    samples: tuple[Sample, ...] = field(repr=False)
     classes: Classes | None = None
     labelling: str | None = None
 
@@ -100,9 +87,11 @@ def load_images(
             classes, position_of, method = classes.match(set(names), unused)
             positions, labelling = [position_of[name] for name in names], f"{origin}, {method}"
     samples: list[Sample] = []
-    for file, digest, position in zip(files, map_ahead(checked_digest, files), positions, strict=True):
+    digests = map_ahead(checked_digest, files, _FILES_PER_TASK)
+    for file, digest, position in zip(files, digests, positions, strict=True):
         samples.append(Sample(file, digest, position))
-        progress(len(samples), len(files))
+        if len(samples) % _FILES_PER_TASK == 0 or len(samples) == len(files):
+            progress(len(samples), len(files))
     return Images(str(folder), tuple(samples), classes, labelling)
 
 
@@ -138,11 +127,12 @@ def _visible(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def _folder_names(files: list[Path], folder: Path) -> list[str]:
-    loose = [file for file in files if file.parent == folder]
+    depth = len(folder.parts)
+    loose = [file for file in files if len(file.parts) == depth + 1]
     if len(loose) == len(files):
         return []
     if loose:
         raise RangetritonError(
             f"{loose[0]} lies outside the class folders. Move it into one, or pass --labels or --no-labels."
         )
-    return [file.relative_to(folder).parts[0] for file in files]
+    return [file.parts[depth] for file in files]

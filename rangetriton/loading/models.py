@@ -1,7 +1,7 @@
 """A model by name, ready to run on images."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,8 @@ from PIL import Image
 from torch import nn
 
 from rangetriton.errors import RangetritonError
+from rangetriton.loading.classes import Classes
 from rangetriton.loading.files import first_line
-from rangetriton.loading.labels import Classes
 from rangetriton.loading.preprocessing import NamedFunction, Preprocess
 from rangetriton.loading.sources import from_name, named_object
 
@@ -20,7 +20,10 @@ _TRIAL_BATCH = 3
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """`module` is in eval mode, on `device`, in `dtype`. `classes` is None unless it gives class scores."""
+    """`module` is in eval mode, on `device`, in `dtype`. `classes` is None unless it gives class scores.
+
+    `assumed` names the preprocessing's fields that are ImageNet's only because nothing said otherwise.
+    """
 
     name: str
     module: nn.Module
@@ -28,6 +31,7 @@ class LoadedModel:
     classes: Classes | None
     device: torch.device
     dtype: torch.dtype
+    assumed: tuple[str, ...] = ()
 
 
 def load_model(
@@ -43,17 +47,17 @@ def load_model(
     """Load a hub name, a torchvision name with `weights`, `package.module:function` or a `.pt2` archive.
 
     `classes` is a file with a class name a line. `preprocess` names a function from PIL image to tensor.
-    Further keywords (`size`, `crop`, `mean`, `std`) replace those fields of the model's `Preprocessing`.
+    Further keywords (`size`, `channels`, `crop`, `mean`, `std`) replace those of its `Preprocessing`.
     """
     if preprocess and preprocessing:
-        raise RangetritonError("Give either a preprocessing function, or its size, crop, mean and std.")
+        raise RangetritonError("A preprocessing function takes no size, channels, crop, mean or std.")
     device = torch.device(device)
     source = from_name(name, None if weights is None else Path(weights), device)
     module = source.module.to(device, dtype).requires_grad_(False)
     for layer in module.modules():  # an exported module's eval() raises
         layer.training = False
 
-    prepare: Preprocess = replace(source.preprocessing, **preprocessing)
+    prepare: Preprocess = source.preprocessing.changed(**preprocessing)
     if preprocess:
         prepare = NamedFunction(preprocess, named_object(preprocess))
     elif source.processor and not preprocessing:
@@ -66,7 +70,8 @@ def load_model(
         known = Classes.read(Path(classes), count)
     else:
         known = Classes.of_model(count, source.class_names)
-    return LoadedModel(name, module, prepare, known, device, dtype)
+    assumed = () if preprocess else tuple(field for field in source.assumed if field not in preprocessing)
+    return LoadedModel(name, module, prepare, known, device, dtype, assumed)
 
 
 def _blank_batch(preprocess: Preprocess) -> torch.Tensor:
@@ -77,7 +82,10 @@ def _blank_batch(preprocess: Preprocess) -> torch.Tensor:
             f"The preprocessing {preprocess} must turn a PIL image into a tensor ({first_line(error)})."
         ) from error
     if wide.shape != tall.shape:
-        raise RangetritonError(f"The preprocessing {preprocess} must give every image the same size.")
+        raise RangetritonError(
+            f"The preprocessing {preprocess} must give every image the same size. "
+            "Add a step such as Resize((28, 28)), even if your images have that size already."
+        )
     return torch.stack([wide] * _TRIAL_BATCH)
 
 
@@ -86,7 +94,7 @@ def _class_count(name: str, module: nn.Module, batch: torch.Tensor) -> int | Non
     advice = (
         "Export it with a dynamic batch size: dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)."
         if isinstance(module, torch.fx.GraphModule)
-        else "Set its input with --image-size or --preprocess."
+        else "Set its input with --image-size and --channels, or with --preprocess."
     )
     try:
         with torch.no_grad():

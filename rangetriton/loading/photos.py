@@ -7,8 +7,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from rangetriton.loading.decoding import checked_digest
-from rangetriton.loading.images import Images, Sample
+from rangetriton.loading.decoding import Sample, checked_digest
+from rangetriton.loading.images import Images
 
 _CALIBRATION = (
     "astronaut.png",

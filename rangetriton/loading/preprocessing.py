@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,7 @@ from rangetriton.errors import RangetritonError
 Preprocess = Callable[[Image.Image], torch.Tensor]
 
 MAX_SIDE = 8192
+_GREY_IMAGENET = {"mean": (0.449,), "std": (0.226,)}
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ class Preprocessing:
         if min(self.std) <= 0:
             raise RangetritonError(f"The std must be positive, not {self.std}.")
 
+    def changed(self, **fields: Any) -> "Preprocessing":
+        turns_grey = fields.get("channels") == 1 and self.channels != 1
+        return replace(self, **(_GREY_IMAGENET | fields if turns_grey else fields))
+
     @cached_property
     def _resize(self) -> Callable[[Image.Image], torch.Tensor]:
         from timm.data import create_transform
@@ -59,12 +64,16 @@ class Preprocessing:
         pixels = self._resize(image.convert("L") if self.channels == 1 else image).numpy()
         # NumPy, because torch would start a team of OpenMP threads in every decoding thread.
         mean, std = (np.array(values, np.float32)[:, None, None] for values in (self.mean, self.std))
-        return torch.from_numpy((np.ascontiguousarray(pixels) / np.float32(255) - mean) / std)
+        values = pixels.astype(np.float32, order="C")
+        values /= 255
+        values -= mean
+        values /= std
+        return torch.from_numpy(values)
 
     def __str__(self) -> str:
         mean, std = (" ".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
-        height, width = self.size
-        return f"{height}×{width}, {self.interpolation}, crop {self.crop:.3g}, mean {mean}, std {std}"
+        size = "×".join(map(str, self.size)) + (" grey" if self.channels == 1 else "")
+        return f"{size}, {self.interpolation}, crop {self.crop:.3g}, mean {mean}, std {std}"
 
 
 @dataclass(frozen=True)

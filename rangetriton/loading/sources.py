@@ -26,12 +26,16 @@ from rangetriton.loading.preprocessing import NamedFunction, Preprocessing
 
 @dataclass
 class Source:
-    """`processor` is the model's own preprocessing code, where `preprocessing` only approximates it."""
+    """`processor` is the model's own preprocessing code, where `preprocessing` only approximates it.
+
+    `assumed` names the fields of `preprocessing` that the source says nothing about.
+    """
 
     module: nn.Module
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     class_names: tuple[str, ...] | None = None
     processor: NamedFunction | None = None
+    assumed: tuple[str, ...] = ()
 
 
 def from_name(name: str, weights: Path | None, device: torch.device) -> Source:
@@ -41,10 +45,12 @@ def from_name(name: str, weights: Path | None, device: torch.device) -> Source:
         return _from_function(name, weights)
     if name in torchvision.models.list_models(torchvision.models):
         return _from_torchvision(name, weights)
+    if name.endswith(".py"):
+        raise RangetritonError(f"Name the class or function in {name} that builds the model: {name}:Net")
     if Path(name).is_file() or Path(name).suffix in (".pt", ".pth", ".ckpt", ".safetensors", ".onnx"):
         raise RangetritonError(
             f"{name} is not a model name or a .pt2 archive. For a checkpoint, name its architecture "
-            f"and give the file as its weights: --model resnet50 --weights {name}"
+            f"(resnet50, or your own code as net.py:Net) and give the file as its weights: --weights {name}"
         )
     if Path(name, "config.json").is_file() or ("/" in name and not name.startswith("timm/")):
         return _from_repository(name, weights)
@@ -81,7 +87,9 @@ def _from_function(name: str, weights: Path | None) -> Source:
         raise RangetritonError(f"{name}() must return a torch.nn.Module, not {type(module).__name__}.")
     if weights is not None:
         load_weights(module, read_checkpoint(weights), weights)
-    return _timm_source(module) if hasattr(module, "pretrained_cfg") else Source(module)
+    if hasattr(module, "pretrained_cfg"):
+        return _timm_source(module)
+    return Source(module, assumed=("size", "crop", "mean", "std"))
 
 
 def _from_archive(path: Path, weights: Path | None, device: torch.device) -> Source:
@@ -91,8 +99,8 @@ def _from_archive(path: Path, weights: Path | None, device: torch.device) -> Sou
     if weights is not None:
         load_weights(module, read_checkpoint(weights), weights)
     _, channels, height, width = example.shape
-    grey: dict[str, Any] = {"mean": (0.449,), "std": (0.226,)} if channels == 1 else {}
-    return Source(module, Preprocessing((height, width), channels=channels, **grey))
+    preprocessing = Preprocessing().changed(size=(height, width), channels=channels)
+    return Source(module, preprocessing, assumed=("crop", "mean", "std"))
 
 
 def _from_torchvision(name: str, weights: Path | None) -> Source:

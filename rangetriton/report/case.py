@@ -9,8 +9,7 @@ from rangetriton.report.checks import Verdict
 from rangetriton.report.contexts import Context, contexts
 from rangetriton.report.goals import Goal
 from rangetriton.report.record import Evaluation
-from rangetriton.report.requirements import Requirements
-from rangetriton.report.severity import Risk, risk
+from rangetriton.report.risks import Risk, risk
 from rangetriton.report.wording import listed, rule_title
 from rangetriton.rules import rule_named
 
@@ -67,8 +66,8 @@ def safety_case(evaluation: Evaluation, rule: str | None = None) -> SafetyCase:
 
 
 def _case(evaluation: Evaluation, rule: str | None, reason: str) -> SafetyCase:
-    required = evaluation.requirements or Requirements()
-    probabilities = required.failure_probabilities([campaign.label for campaign in evaluation.campaigns])
+    required = evaluation.required
+    probabilities = required.failure_probabilities(evaluation.labels)
     residual = risk(evaluation, rule, probabilities) if rule and probabilities else None
     parts = (
         goals.detection(evaluation, required),

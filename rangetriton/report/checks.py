@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from rangetriton.campaigns import Estimate
-from rangetriton.report.severity import Risk
+from rangetriton.report.risks import Risk
 
 _GROWTH = 1.1
 _MOST_CASES = 1e9

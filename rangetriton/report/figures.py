@@ -23,7 +23,6 @@ from rangetriton.report.plotting import (
     panels,
 )
 from rangetriton.report.record import CampaignSummary, Evaluation, RuleSummary
-from rangetriton.report.requirements import Requirements
 from rangetriton.report.wording import rule_title
 
 _EXPONENT_BITS = {"float16": 5, "float64": 11}  # the others have eight
@@ -31,7 +30,7 @@ _EXPONENT_BITS = {"float16": 5, "float64": 11}  # the others have eight
 
 def sdc_by_rule(evaluation: Evaluation, rule: str | None = None) -> Plot:
     """Each rule's SDC rate in each campaign, against the required limit. `rule` is highlighted."""
-    return _by_rule(evaluation, rule, "sdc", (evaluation.requirements or Requirements()).max_sdc)
+    return _by_rule(evaluation, rule, "sdc", evaluation.required.max_sdc)
 
 
 def due_by_rule(evaluation: Evaluation, rule: str | None = None) -> Plot:

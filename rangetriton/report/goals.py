@@ -7,7 +7,7 @@ from rangetriton.campaigns import Estimate
 from rangetriton.report.checks import Check, Verdict, at_least, at_most, no_higher, runs_to_decide, worst
 from rangetriton.report.record import Evaluation
 from rangetriton.report.requirements import Requirements
-from rangetriton.report.severity import Risk
+from rangetriton.report.risks import Risk
 from rangetriton.report.wording import percent
 
 

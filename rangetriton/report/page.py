@@ -11,8 +11,7 @@ from rangetriton.report import figures
 from rangetriton.report.case import safety_case
 from rangetriton.report.plotting import Plot
 from rangetriton.report.record import CampaignSummary, Evaluation
-from rangetriton.report.requirements import Requirements
-from rangetriton.report.severity import risk
+from rangetriton.report.risks import risk
 from rangetriton.report.wording import listed, percent, rule_title
 
 WEAKEST_LAYERS = 5
@@ -42,14 +41,13 @@ def render_report(evaluation: Evaluation, rule: str | None = None) -> str:
         "thousands": "{:,}".format,
         "weakest_layers": _weakest_layers,
     }
-    required = evaluation.requirements or Requirements()
-    probabilities = required.failure_probabilities([campaign.label for campaign in evaluation.campaigns])
+    probabilities = evaluation.required.failure_probabilities(evaluation.labels)
     return environment.get_template("report.html").render(
         evaluation=evaluation,
         case=safety_case(evaluation, rule),
         is_recommended=rule is None,
         figures=figures,
-        required=required,
+        required=evaluation.required,
         probabilities=probabilities,
         risks=probabilities and {name: risk(evaluation, name, probabilities) for name in evaluation.rules},
     )

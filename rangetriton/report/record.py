@@ -6,7 +6,7 @@ new `formats.VERSION`.
 
 import base64
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import (
@@ -224,16 +224,27 @@ class Evaluation(Record):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        labels = [campaign.label for campaign in self.campaigns]
-        if len(set(labels)) < len(labels):
-            raise ValueError(f"two campaigns have the same label: {labels}")
+        if len(set(self.labels)) < len(self.labels):
+            raise ValueError(f"two campaigns have the same label: {self.labels}")
         if not self.rules:
             raise ValueError("the campaigns have no rule in common")
         if self.clusters and not all(own.severity for c in self.campaigns for own in c.rules.values()):
             raise ValueError("there are clusters, but a rule has no severity")
-        if self.requirements:
-            self.requirements.failure_probabilities(labels)
+        self.required.failure_probabilities(self.labels)
         return self
+
+    def __repr_args__(self) -> list[tuple[str, Any]]:
+        """Short, because a notebook shows what `evaluate` returns."""
+        return [("model", self.setup.model), ("campaigns", self.labels), ("rules", self.rules)]
+
+    @property
+    def labels(self) -> list[str]:
+        return [campaign.label for campaign in self.campaigns]
+
+    @property
+    def required(self) -> Requirements:
+        """The thresholds in force."""
+        return self.requirements or Requirements()
 
     @property
     def rules(self) -> list[str]:
@@ -247,7 +258,7 @@ class Evaluation(Record):
 
     def requiring(self, requirements: Requirements) -> Self:
         """The same evidence, to be judged by other thresholds."""
-        requirements.failure_probabilities([campaign.label for campaign in self.campaigns])
+        requirements.failure_probabilities(self.labels)
         return self.model_copy(update={"requirements": requirements})
 
     def save(self, path: str | Path) -> None:

@@ -1,14 +1,12 @@
-"""How harmful the silent corruptions are, and the risk that follows."""
+"""How harmful the silent corruptions are."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from rangetriton.campaigns import CampaignResult, Estimate
 from rangetriton.errors import RangetritonError
 from rangetriton.report.clusters import Clusters
-from rangetriton.report.record import CampaignSummary, Confusion, Evaluation, RuleSummary, Severity
+from rangetriton.report.record import CampaignSummary, Confusion, Evaluation, Severity
 
 FREQUENT_CONFUSIONS = 10
 
@@ -57,31 +55,3 @@ def with_clusters(evaluation: Evaluation, clusters: Clusters, folder: str | Path
 
     campaigns = [recounted(campaign) for campaign in evaluation.campaigns]
     return evaluation.model_copy(update={"campaigns": campaigns, "clusters": clusters})
-
-
-@dataclass(frozen=True)
-class Risk:
-    """The chance of a critical SDC in one inference, with its 95% interval."""
-
-    rate: float
-    low: float
-    high: float
-
-    def __str__(self) -> str:
-        return f"{self.rate:.1e} ({self.low:.1e} to {self.high:.1e})" if self.rate else f"< {self.high:.1e}"
-
-
-def risk(evaluation: Evaluation, rule: str, failure_probability: Mapping[str, float]) -> Risk:
-    """The sum over the campaigns of P_failure × p(sdc) × severity. Without clusters every SDC is critical."""
-    rate = low = high = 0.0
-    for campaign in evaluation.campaigns:
-        harmful = _harmful(campaign.rules[rule])
-        # The terms share the 5% among them, so that the interval of their sum still holds.
-        term = Estimate.of(harmful.count, harmful.total, campaign.manifest.alpha / len(evaluation.campaigns))
-        weight = failure_probability[campaign.label]
-        rate, low, high = rate + weight * term.rate, low + weight * term.low, high + weight * term.high
-    return Risk(rate, low, high)
-
-
-def _harmful(summary: RuleSummary) -> Estimate:
-    return summary.severity.critical if summary.severity else summary.sdc

@@ -1,5 +1,7 @@
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -8,9 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import typer.main
 
 import rangetriton as rt
 from rangetriton.campaigns import Answer, CampaignResult, Difference, Experiment
+from rangetriton.cli.commands import app
 from rangetriton.cli.terminal import Terminal
 from rangetriton.loading import load_images, load_model
 
@@ -50,6 +54,8 @@ def test_evaluate_prints_and_stores_what_the_library_measures(run, workspace):
         assert str(direct[rule].sdc) in done.out
     assert "0 of 144 outcomes differ" in done.out
     assert "Risk of a critical SDC" in done.out
+    missed = run("report out --max-sdc 0 --rule monitor").out.partition("G3 not supported")[2]
+    assert f"SDC, 10 weight faults: {direct['monitor'].sdc}, required ≤ 0%" in missed
     assert "<html" in (workspace / "out/report.html").read_text(encoding="utf-8")
 
 
@@ -60,10 +66,13 @@ def test_the_separate_steps_make_a_report(run, workspace):
         "campaign --data healthy --bounds bounds.json --faults neuron:1 --engine eager --upper-limit 0.5"
     )
     assert "the fault-free answers are the truth" in done.out
+    assert "give --mean and --std, or --preprocess" in done.err
     assert CampaignResult.load("rangetriton-results/trials/1-neuron-fault").manifest.goal_met
     done = run("report --rule ranger --min-recall 0.5")
     assert "Safety case for ranger" in done.out
     assert (workspace / "rangetriton-results/report.html").exists()
+    assert "only one campaign's trials" in run("report rangetriton-results/trials/1-neuron-fault").err
+    assert "Give its results.json" in run("report rangetriton-results/report.html").err
 
 
 @pytest.mark.usefixtures("uncompiled")
@@ -179,9 +188,26 @@ def test_bounds_of_another_model_are_refused(run):
     assert (done.code, "0.weight" in done.err) == (1, True)
 
 
-def test_help_imports_nothing_heavy(tmp_path):
-    command = [sys.executable, "-X", "importtime", "-m", "rangetriton", "evaluate", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=ENVIRONMENT, check=True)
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+def imported_by(*arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "rangetriton", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT, check=True)
+    return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
+def test_help_imports_nothing_heavy(workspace):
+    imported = imported_by("evaluate", "--help")
     assert "typer" in imported
     assert imported.isdisjoint({"torch", "numpy", "pyarrow", "matplotlib"})
+
+
+def documented_lines():
+    root = Path(__file__).parents[2]
+    for page in (root / "README.md", *sorted((root / "docs").glob("*.md"))):
+        for block in re.findall(r"^```sh\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M):
+            yield from re.findall(r"\brangetriton ([^&\n]+)", block.replace("\\\n", ""))
+
+
+@pytest.mark.parametrize("line", list(documented_lines()), ids=lambda line: line.split()[0])
+def test_the_docs_command_lines_parse(line):
+    name, *arguments = shlex.split(line, comments=True)
+    typer.main.get_command(app).commands[name].make_context(name, arguments)

@@ -34,7 +34,23 @@ def test_exif_rotation_is_applied(tmp_path):
     assert np.array_equal(np.asarray(decode(tmp_path / "phone.png")), upright)
 
 
-@pytest.mark.parametrize("name", ["cut.jpg", "cut.png"])
+def test_data_after_the_end_mark_is_no_damage(write_image):
+    path = write_image("phone.jpg")
+    pixels = np.asarray(decode(path))
+    path.write_bytes(path.read_bytes() + b"a motion photo's video")
+    assert checked_digest(path)
+    assert np.array_equal(np.asarray(decode(path)), pixels)
+
+
+def test_damage_inside_a_file_is_named_when_it_is_decoded(write_image):
+    path = write_image("holed.png", (128, 128))
+    content = path.read_bytes()
+    path.write_bytes(content[:1000] + content[9000:])
+    with pytest.raises(RangetritonError, match=r"holed\.png"):
+        decode(path)
+
+
+@pytest.mark.parametrize("name", ["cut.jpg", "cut.png", "cut.bmp", "cut.webp"])
 @pytest.mark.parametrize("kept", [0, 0.5, 0.95])
 def test_truncated_image_is_named(write_image, name, kept):
     path = write_image(name, (128, 128))

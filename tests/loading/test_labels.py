@@ -3,51 +3,7 @@ from pathlib import Path
 import pytest
 
 from rangetriton.errors import RangetritonError
-from rangetriton.loading.labels import Classes, labels_from_csv
-
-
-def test_imagenet_classes_are_found_by_any_spelling_and_have_distinct_names():
-    imagenet = Classes.of_model(1000)
-    wanted = {"Great_White_Shark": 2, "tench, Tinca tinca": 0, "n01443537": 1, "Carassius auratus": 1}
-    assert imagenet.match(wanted)[1] == wanted
-    assert len({name.lower() for name in imagenet.names}) == 1000
-
-
-def test_own_names_of_a_thousand_classes_are_not_taken_for_imagenet():
-    own = Classes.of_model(1000, tuple(f"part {number}" for number in range(1000)))
-    with pytest.raises(RangetritonError, match="not a class"):
-        own.match({"n01443537"})
-
-
-def test_numbers_are_positions_unless_they_are_the_class_names():
-    assert Classes(20).match({"10", "2.0"})[1] == {"10": 10, "2.0": 2}
-    assert Classes(2, ("30", "1")).match({"30", "1"})[1] == {"30": 0, "1": 1}
-
-
-@pytest.mark.parametrize(
-    ("classes", "labels", "message"),
-    [
-        (Classes(3), {"1", "3"}, "3 is out of range"),
-        (Classes(3), {"cat", "dog"}, "2 classes.*3 unnamed outputs"),
-        (Classes(2, ("cat", "dog")), {"cat", "cow"}, "'cow' is not a class"),
-        (Classes(2, ("cat", "dog")), {"0", "1", "N/A"}, "'N/A' is not a class"),
-        (Classes.of_model(1000), {"maillot"}, "'maillot' could be several"),
-    ],
-)
-def test_labels_that_do_not_fit_are_named(classes, labels, message):
-    with pytest.raises(RangetritonError, match=message):
-        classes.match(labels)
-
-
-def test_class_list(tmp_path):
-    path = tmp_path / "classes.txt"
-    path.write_bytes(b"\xef\xbb\xbfdog \r\n\r\n<b>x</b>\r\n")
-    assert Classes.read(path, 2).names == ("dog", "<b>x</b>")
-    with pytest.raises(RangetritonError, match="2 classes, but the model has 3"):
-        Classes.read(path, 3)
-    path.write_text("dog\ndog\n")
-    with pytest.raises(RangetritonError, match="'dog' twice"):
-        Classes.read(path, 2)
+from rangetriton.loading.labels import labels_from_csv
 
 
 def read(folder, content, files=("a.jpg", "sub/b.jpg")):

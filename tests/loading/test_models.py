@@ -18,6 +18,9 @@ from torchvision.transforms.functional import to_tensor
 def build():
     return torch.nn.Sequential(torch.nn.Conv2d(3, 7, 8), torch.nn.Dropout(), torch.nn.Flatten())
 
+def grey():
+    return torch.nn.Sequential(torch.nn.Conv2d(1, 7, 8), torch.nn.Flatten())
+
 def prepare(image):
     return to_tensor(image.resize((8, 8)))
 
@@ -80,6 +83,16 @@ def test_own_function_and_own_preprocessing(photo):
     assert not any(layer.training for layer in loaded.module.modules())
     plain = load_model("own_net:build", size=(8, 8), crop=1.0, mean=(0.0,), std=(1.0,))
     assert torch.equal(plain.preprocess(photo.resize((8, 8))), loaded.preprocess(photo))
+    assert loaded.assumed == plain.assumed == ()
+
+
+@pytest.mark.usefixtures("own_code")
+def test_a_grey_model_and_what_is_assumed_of_it(photo):
+    loaded = load_model("own_net:grey", size=(8, 8), channels=1, mean=(0.5,))
+    assert loaded.assumed == ("crop", "std")
+    small = photo.resize((9, 9))
+    grey = torchvision.transforms.functional.to_tensor(small.convert("L"))
+    assert torch.equal(loaded.preprocess(small), (grey[:, :8, :8] - 0.5) / 0.226)
 
 
 @pytest.mark.usefixtures("own_code")
@@ -89,6 +102,8 @@ def test_own_function_and_own_preprocessing(photo):
         ("timm/resnet50.tv_inlk", {}, r"Unknown model.*timm/resnet50\.tv_in1k"),
         ("resnet50", {}, r"needs a checkpoint.*timm/resnet50\.tv"),
         ("best.pth", {}, "--weights best.pth"),
+        ("own_net.py", {}, "own_net.py:Net"),
+        ("own_net:grey", {"size": (8, 8)}, "--channels"),
         ("missing.pt2", {}, "not a file"),
         ("own_net:absent", {}, "Cannot import own_net:absent"),
         ("builtins:dict", {}, "must return a torch.nn.Module"),

@@ -1,12 +1,10 @@
 from collections import Counter
 
 import pytest
-from scipy.stats import binomtest
 
 from rangetriton.errors import RangetritonError
-from rangetriton.report import Clusters, risk, severity_of, with_clusters
+from rangetriton.report import Clusters, severity_of, with_clusters
 from tests.report.conftest import CLASS_NAMES
-from tests.report.evaluations import convincing
 
 CLUSTER = [0, 1, 1, 2]
 
@@ -55,22 +53,3 @@ def test_new_clusters_refuse_absent_or_other_trials(run, tmp_path):
 def test_clusters_of_fewer_classes_are_refused(run):
     with pytest.raises(RangetritonError, match="is in no cluster"):
         severity_of(run.results[2], "monitor", Clusters.from_dict({"a": [0], "b": [1]}, ["x", "y"]))
-
-
-def test_risk_is_the_papers_sum_and_its_interval_covers_every_term(run):
-    chances = {"1 weight fault": 1e-4, "1 neuron fault": 3e-5, "10 weight faults": 1e-6}
-    expected = upper = 0
-    for campaign in run.evaluation.campaigns:
-        own = campaign.rules["monitor"]
-        loss = chances[campaign.label] * (own.sdc_and_ib.rate + own.sdc_and_oob.rate)
-        expected += loss * own.severity.critical_share.rate
-        interval = binomtest(own.severity.critical.count, 300).proportion_ci(1 - 0.05 / 3)
-        upper += chances[campaign.label] * interval.high
-    found = risk(run.evaluation, "monitor", chances)
-    assert (found.rate, found.high) == (pytest.approx(expected, rel=1e-9), pytest.approx(upper, rel=1e-6))
-
-
-def test_without_clusters_every_sdc_counts_and_no_event_is_not_no_risk():
-    chances = {"1 weight fault": 0.5}
-    assert risk(convincing(critical=None), "clipper", chances).rate == pytest.approx(0.5 * 20 / 100_000)
-    assert str(risk(convincing(critical={"monitor": 9, "clipper": 0}), "clipper", chances)) == "< 1.8e-05"

@@ -1,0 +1,28 @@
+from . import figures
+from .case import SafetyCase, safety_case
+from .checks import Verdict
+from .clusters import Clusters
+from .evidence import gather
+from .page import render_report, write_report
+from .record import Evaluation, Setup
+from .requirements import Requirements
+from .risks import Risk, risk
+from .severity import severity_of, with_clusters
+
+__all__ = [
+    "Clusters",
+    "Evaluation",
+    "Requirements",
+    "Risk",
+    "SafetyCase",
+    "Setup",
+    "Verdict",
+    "figures",
+    "gather",
+    "render_report",
+    "risk",
+    "safety_case",
+    "severity_of",
+    "with_clusters",
+    "write_report",
+]
