@@ -49,7 +49,7 @@ def decide(question: str, answers: Collection[str], measure: Callable[[], str]) 
         return answer
     file = _file(question)
     with ExitStack() as held:
-        with suppress(OSError):
+        with suppress(OSError, NotImplementedError):  # some clusters' file systems have no locks
             file.parent.mkdir(parents=True, exist_ok=True)
             held.enter_context(FileLock(file.with_suffix(".lock")))
         if answer := recall(question, answers):

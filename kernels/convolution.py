@@ -13,16 +13,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from rangetriton.kernels import rounding
 from rangetriton.kernels.dependent import await_previous_kernel
 from rangetriton.kernels.epilogue import epilogue_arguments, finish, finish_pooled, load_residual, place_of
-from rangetriton.kernels.geometry import (
-    below,
-    index_type,
-    load_tap,
-    sweep_of,
-    view_of,
-    window_offsets,
-)
+from rangetriton.kernels.geometry import below, index_type, load_tap, sweep_of, view_of, window_offsets
 from rangetriton.kernels.layout import is_channels_last
-from rangetriton.kernels.operands import Layer, Pool, Tail
+from rangetriton.kernels.operands import Layer, Operands
 from rangetriton.kernels.packing import has_vector_channels, pack, round_to_tf32
 from rangetriton.kernels.plans import Plan
 
@@ -91,12 +84,9 @@ def _described_sums(
             inputs = x.load([first, start])
         else:
             tap = start // X.channels
-            h = (
-                corner[1].to(tl.int32)
-                + tap // SWEEP.window_width * SWEEP.dilation_height
-                - SWEEP.padding_height
-            )
-            w = corner[2].to(tl.int32) + tap % SWEEP.window_width * SWEEP.dilation_width - SWEEP.padding_width
+            down, across = tap // SWEEP.window_width, tap % SWEEP.window_width
+            h = corner[1].to(tl.int32) + down * SWEEP.dilation_height - SWEEP.padding_height
+            w = corner[2].to(tl.int32) + across * SWEEP.dilation_width - SWEEP.padding_width
             inputs = x.load([first, h, w, start % X.channels]).reshape(PLAN.rows, PLAN.depth)
         sums = _multiply_add(inputs, weight.load([first_channel.to(tl.int32), start]).T, sums, PLAN)
     return sums.T if PLAN.transposed else sums
@@ -154,11 +144,8 @@ def _layer_kernel(
 
 @triton.jit
 def _part(parts, part, place, SWEEP: tl.constexpr):
-    row = (
-        tl.cast(part * place.samples, place.rows.number.dtype) * (SWEEP.height * SWEEP.width)
-        + place.rows.number
-    )
-    return parts + row * SWEEP.channels + place.tile.channel
+    first_row = tl.cast(part * place.samples, place.rows.number.dtype) * (SWEEP.height * SWEEP.width)
+    return parts + (first_row + place.rows.number) * SWEEP.channels + place.tile.channel
 
 
 @triton.jit(do_not_specialize=["samples"])
@@ -197,9 +184,12 @@ def _readable(x: Tensor, layer: Layer, plan: Plan, warmup: bool) -> tuple[Tensor
     if layer.weight.shape[2:] == (1, 1) and layer.padding == (0, 0) and layer.stride != (1, 1):
         x, layer = x[:, :, :: layer.stride[0], :: layer.stride[1]], layer._replace(stride=(1, 1))
     if not has_vector_channels(x):
-        x, layer = pack(x, plan.dependent, warmup, layer.padding), layer._replace(padding=(0, 0))
+        x = pack(x, padding=layer.padding, dependent=plan.dependent, warmup=warmup)
+        layer = layer._replace(padding=(0, 0))
     if plan.repack or not (has_vector_channels(layer.weight) and is_channels_last(layer.weight)):
-        layer = layer._replace(weight=pack(layer.weight, plan.dependent, warmup, tf32=plan.repack))
+        layer = layer._replace(
+            weight=pack(layer.weight, tf32=plan.repack, dependent=plan.dependent, warmup=warmup)
+        )
     return x, layer
 
 
@@ -216,14 +206,13 @@ def _descriptors(x: Tensor, weight: Tensor, plan: Plan) -> tuple[TensorDescripto
     )
 
 
-def launch_gemm(
-    x: Tensor, layer: Layer, tail: Tail, pool: Pool | None, out: Tensor, plan: Plan, warmup: bool
-) -> None:
+def launch_gemm(plan: Plan, operands: Operands, *, warmup: bool) -> None:
     """Fill `out` through `apply_tail`. There is a `pool` only if `plan.pooled`. `warmup` only compiles."""
-    x, layer = _readable(x, layer, plan, warmup)
+    x, layer = _readable(operands.x, operands.layer, plan, warmup)
+    tail, out = operands.tail, operands.out
     samples, sweep = len(x), sweep_of(x, layer)
     tiles = plan.tiles(samples, sweep)
-    epilogue = epilogue_arguments(layer, tail, pool, out, sweep[:3])
+    epilogue = epilogue_arguments(operands)
     parts = x.new_empty(plan.splits * out.numel(), dtype=torch.float32) if plan.splits > 1 else None
     index = index_type(x, layer.weight, tail.residual, out, parts)
     common = {"samples": samples, "SWEEP": sweep, "INDEX": index, "warmup": warmup, **plan.launch_options()}

@@ -2,18 +2,11 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from rangetriton.kernels.dependent import await_previous_kernel
 from rangetriton.kernels.epilogue import epilogue_arguments, finish, load_residual, place_of
-from rangetriton.kernels.geometry import (
-    index_type,
-    load_tap,
-    sweep_of,
-    view_of,
-    window_offsets,
-)
-from rangetriton.kernels.operands import Layer, Tail
+from rangetriton.kernels.geometry import index_type, load_tap, sweep_of, view_of, window_offsets
+from rangetriton.kernels.operands import Operands
 from rangetriton.kernels.packing import pack
 from rangetriton.kernels.plans import Plan
 from rangetriton.kernels.rounding import widen
@@ -49,13 +42,14 @@ def _depthwise_kernel(
     finish(sums, residual, place, epilogue, OUT, SWEEP, PLAN)
 
 
-def launch_depthwise(x: Tensor, layer: Layer, tail: Tail, out: Tensor, plan: Plan, warmup: bool) -> None:
+def launch_depthwise(plan: Plan, operands: Operands, *, warmup: bool) -> None:
     """Fill `out` through `apply_tail`. `warmup` only compiles."""
+    x, layer, tail, _, out = operands
     sweep = sweep_of(x, layer)
     weight = layer.weight.transpose(0, 1)
     if plan.repack:
         # As the model stores them, the channels of one tap each lie in another cache line.
-        weight = pack(weight, plan.dependent, warmup)
+        weight = pack(weight, dependent=plan.dependent, warmup=warmup)
     _depthwise_kernel.run(
         x,
         weight,
@@ -67,6 +61,6 @@ def launch_depthwise(x: Tensor, layer: Layer, tail: Tail, out: Tensor, plan: Pla
         INDEX=index_type(x, weight, tail.residual, out),
         grid=(plan.tiles(len(x), sweep),),
         warmup=warmup,
-        **epilogue_arguments(layer, tail, None, out, sweep[:3]),
+        **epilogue_arguments(operands),
         **plan.launch_options(),
     )

@@ -15,8 +15,17 @@ from rangetriton.kernels.arguments import (
     site_arguments,
     tail_arguments,
 )
-from rangetriton.kernels.geometry import Rows, below, box_rows, locate, row_offsets, rows_at, view_of
-from rangetriton.kernels.operands import Layer, Pool, Tail
+from rangetriton.kernels.geometry import (
+    Rows,
+    below,
+    box_rows,
+    locate,
+    row_offsets,
+    rows_at,
+    sweep_of,
+    view_of,
+)
+from rangetriton.kernels.operands import Operands
 from rangetriton.kernels.rounding import is_finite, narrow, widen
 from rangetriton.kernels.tail import (
     Tile,
@@ -43,11 +52,10 @@ class Epilogue(NamedTuple):
     pooling: tl.constexpr
 
 
-def epilogue_arguments(
-    layer: Layer, tail: Tail, pool: Pool | None, out: Tensor, size: tuple[int, ...]
-) -> dict:
-    """A kernel's `epilogue`, `OUT` and `RESIDUAL`. `size` is that of one sample before any pooling."""
-    residual = None if tail.residual is None else tail.residual.expand(len(out), *size)
+def epilogue_arguments(operands: Operands) -> dict:
+    """A kernel's `epilogue`, `OUT` and `RESIDUAL`."""
+    x, layer, tail, pool, out = operands
+    residual = None if tail.residual is None else tail.residual.expand(len(x), *sweep_of(x, layer).output)
     pool_site = site_arguments(None if pool is None else pool.site)
     pooling = tl.constexpr("none" if pool is None else pool.window.kind)
     return {
@@ -156,13 +164,7 @@ def _finish_in_strips(place, epilogue, OUT: tl.constexpr, SWEEP: tl.constexpr, P
 
 @triton.jit
 def finish_pooled(
-    sums,
-    residual,
-    place,
-    epilogue,
-    OUT: tl.constexpr,
-    SWEEP: tl.constexpr,
-    PLAN: tl.constexpr,
+    sums, residual, place, epilogue, OUT: tl.constexpr, SWEEP: tl.constexpr, PLAN: tl.constexpr
 ):
     """Store the 2×2 pooling of the tail of a box of sums, through the pool's own site."""
     dtype: tl.constexpr = epilogue.out.dtype.element_ty

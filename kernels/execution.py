@@ -4,32 +4,55 @@ from functools import cache
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 from triton import JITFunction
 
 from rangetriton.kernels import convolution, depthwise, elementwise, packing, pooling, repair
-from rangetriton.kernels.convolution import launch_gemm
-from rangetriton.kernels.depthwise import launch_depthwise
 from rangetriton.kernels.elementwise import launch_and_repair, run_tail
 from rangetriton.kernels.geometry import sweep_of
-from rangetriton.kernels.operands import Layer, Pool, Tail
+from rangetriton.kernels.operands import Operands, Tail
 from rangetriton.kernels.plans import Plan
 from rangetriton.kernels.pooling import run_pool
 
+_LAUNCHERS = {"gemm": convolution.launch_gemm, "depthwise": depthwise.launch_depthwise}
 
-def run_plan(plan: Plan, x: Tensor, layer: Layer, tail: Tail, pool: Pool | None, out: Tensor) -> None:
+
+def run_plan(plan: Plan, operands: Operands) -> None:
     if plan.family == "library":
-        _run_library(x, layer, tail, pool, out)
+        _run_library(operands)
         return
-    target = _target(plan, x, layer, pool, out, out.device)
-    launch_and_repair(lambda fused: _launch(plan, x, layer, fused, pool, target, warmup=False), tail, target)
-    if pool is not None and not plan.pooled:
-        run_pool(target, Tail(), pool, out)
+    own, launch = _own_part(plan, operands, operands.out.device), _LAUNCHERS[plan.family]
+    launch_and_repair(lambda tail: launch(plan, own._replace(tail=tail), warmup=False), own.tail, own.out)
+    if operands.pool is not None and own.pool is None:
+        run_pool(own.out, Tail(), operands.pool, operands.out)
 
 
-def compile_plan(plan: Plan, x: Tensor, layer: Layer, tail: Tail, pool: Pool | None, out: Tensor) -> None:
+def compile_plan(plan: Plan, operands: Operands) -> None:
     """Compile the kernels of one of our own plans, and launch nothing."""
-    _launch(plan, x, layer, tail, pool, _target(plan, x, layer, pool, out, torch.device("meta")), warmup=True)
+    _LAUNCHERS[plan.family](plan, _own_part(plan, operands, torch.device("meta")), warmup=True)
+
+
+def _own_part(plan: Plan, operands: Operands, device: torch.device) -> Operands:
+    """What the layer's own kernel does. Unless it pools too, it writes a tensor for the pooling to read."""
+    x, layer, _, pool, out = operands
+    if pool is None or plan.pooled:
+        return operands
+    size = (len(x), *sweep_of(x, layer).output)
+    unpooled = torch.empty(size, dtype=out.dtype, device=device, memory_format=torch.channels_last)
+    return operands._replace(pool=None, out=unpooled)
+
+
+def _run_library(operands: Operands) -> None:
+    x, layer, tail, pool, out = operands
+    if layer.linear:
+        y, bias = F.linear(x.movedim(1, -1), layer.weight[:, :, 0, 0], layer.bias).movedim(-1, 1), None
+    else:
+        # On a GPU, conv2d would add the bias in a pass of its own.
+        y = F.conv2d(x, layer.weight, None, layer.stride, layer.padding, layer.dilation, layer.groups)
+        bias = layer.bias
+    if pool is None:
+        run_tail(y, tail, out, bias)
+    else:
+        run_pool(y, tail, pool, out, bias)
 
 
 @cache
@@ -42,35 +65,3 @@ def settle_cache_keys() -> list[str]:
     modules = (packing, convolution, depthwise, elementwise, pooling, repair)
     found = (value for module in modules for value in vars(module).values())
     return [function.cache_key for function in found if isinstance(function, JITFunction)]
-
-
-def _target(
-    plan: Plan, x: Tensor, layer: Layer, pool: Pool | None, out: Tensor, device: torch.device
-) -> Tensor:
-    """What the layer's own kernel writes: `out`, or the input of a separate pooling."""
-    if pool is None or plan.pooled:
-        return out
-    size = (len(x), *sweep_of(x, layer)[:3])
-    return torch.empty(size, dtype=out.dtype, device=device, memory_format=torch.channels_last)
-
-
-def _launch(
-    plan: Plan, x: Tensor, layer: Layer, tail: Tail, pool: Pool | None, out: Tensor, warmup: bool
-) -> None:
-    if plan.family == "depthwise":
-        launch_depthwise(x, layer, tail, out, plan, warmup)
-    else:
-        launch_gemm(x, layer, tail, pool if plan.pooled else None, out, plan, warmup)
-
-
-def _run_library(x: Tensor, layer: Layer, tail: Tail, pool: Pool | None, out: Tensor) -> None:
-    if layer.linear:
-        y, bias = F.linear(x.movedim(1, -1), layer.weight[:, :, 0, 0], layer.bias).movedim(-1, 1), None
-    else:
-        # On a GPU, conv2d would add the bias in a pass of its own.
-        y = F.conv2d(x, layer.weight, None, layer.stride, layer.padding, layer.dilation, layer.groups)
-        bias = layer.bias
-    if pool is None:
-        run_tail(y, tail, out, bias)
-    else:
-        run_pool(y, tail, pool, out, bias)

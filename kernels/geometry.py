@@ -69,6 +69,10 @@ class Sweep(NamedTuple):
     dilation_height: int
     dilation_width: int
 
+    @property
+    def output(self) -> tuple[int, int, int]:
+        return self.channels, self.height, self.width
+
 
 def sweep_of(x: Tensor, layer: Layer) -> Sweep:
     channels, _, *window = layer.weight.shape

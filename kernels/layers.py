@@ -1,6 +1,7 @@
 """A convolution or linear layer with its tail and pooling, by the plan that is fastest on this device."""
 
 import threading
+from collections import defaultdict
 from functools import cache
 
 import torch
@@ -12,11 +13,16 @@ from rangetriton.kernels import choices, rounding
 from rangetriton.kernels.arguments import has_map_rule
 from rangetriton.kernels.execution import run_plan, settle_cache_keys
 from rangetriton.kernels.geometry import sweep_of, view_of
-from rangetriton.kernels.operands import Layer, Pool, Tail
+from rangetriton.kernels.operands import Layer, Operands, Pool, Tail
 from rangetriton.kernels.plans import LIBRARY, Device, Plan, Problem, candidates, interpreter_plan
-from rangetriton.kernels.tuning import Operands, fastest
+from rangetriton.kernels.tuning import fastest
+
+# Kernels are compiled for one map size, or number of tokens. Where that keeps changing, a search for each
+# would never pay, so later sizes go to the library.
+_MOST_SIZES = 8
 
 _chosen: dict[tuple, Plan] = {}
+_sizes_met: defaultdict[tuple, set[torch.Size]] = defaultdict(set)
 _tuning = threading.Lock()  # two searches at once would spoil each other's timings
 
 
@@ -27,22 +33,23 @@ def run_layer(x: Tensor, layer: Layer, tail: Tail, pool: Pool | None, out: Tenso
     """
     if not out.numel():
         return "nothing to compute"
-    operands = (x, layer, tail, pool, out)
-    problem = problem_of(*operands)
+    operands = Operands(x, layer, tail, pool, out)
+    problem = problem_of(operands)
     with torch.cuda.device_of(x):
         plan = interpreter_plan(problem) if rounding.INTERPRETED else choose(problem, operands)
         try:
-            run_plan(plan, *operands)
+            run_plan(plan, operands)
         except OutOfResources:
             # Tails share a choice, and this one needs more than the one that was timed. No flag is set yet.
             plan = LIBRARY
-            run_plan(plan, *operands)
+            run_plan(plan, operands)
     return plan.describe()
 
 
-def problem_of(x: Tensor, layer: Layer, tail: Tail, pool: Pool | None, out: Tensor) -> Problem:
+def problem_of(operands: Operands) -> Problem:
+    _check(operands)
+    x, layer, tail, pool, _ = operands
     sweep = sweep_of(x, layer)
-    _check(x, layer, (len(x), *sweep[:3]), pool, out)
     return Problem(
         samples=next_power_of_2(len(x)),
         inputs=x.shape[1],
@@ -55,9 +62,10 @@ def problem_of(x: Tensor, layer: Layer, tail: Tail, pool: Pool | None, out: Tens
     )
 
 
-def _check(x: Tensor, layer: Layer, size: tuple[int, ...], pool: Pool | None, out: Tensor) -> None:
+def _check(operands: Operands) -> None:
     """Kernels don't check what they address."""
-    weight = layer.weight
+    x, layer, _, pool, out = operands
+    weight, size = layer.weight, (len(x), *sweep_of(x, layer).output)
     if not (x.dtype == weight.dtype == out.dtype and x.device == weight.device == out.device):
         raise ValueError(
             f"The input is {x.dtype} on {x.device}, the weight {weight.dtype} on {weight.device} and the "
@@ -101,6 +109,8 @@ def choose(problem: Problem, operands: Operands) -> Plan:
     key = (x.device, case)
     if key in _chosen:
         return _chosen[key]
+    if not _admits_size(x, layer):
+        return LIBRARY
     settle_cache_keys()
     name, device = _device(x.device)
     plans = {repr(plan): plan for plan in candidates(problem, device)}
@@ -115,6 +125,13 @@ def choose(problem: Problem, operands: Operands) -> Plan:
     if answer is None:  # nothing can be timed during a capture, and an unchecked kernel is never run
         return LIBRARY
     return _chosen.setdefault(key, plans[answer])
+
+
+def _admits_size(x: Tensor, layer: Layer) -> bool:
+    sizes = _sizes_met[x.device, x.dtype, layer.weight.shape, layer.stride]
+    if len(sizes) < _MOST_SIZES:
+        sizes.add(x.shape[2:])
+    return x.shape[2:] in sizes
 
 
 def _measured(question: str, plans: dict[str, Plan], operands: Operands) -> str:

@@ -92,3 +92,13 @@ class Layer(NamedTuple):
     dilation: tuple[int, int] = (1, 1)
     groups: int = 1
     linear: bool = False  # follows PyTorch's TF32 setting for matmul, not cuDNN's
+
+
+class Operands(NamedTuple):
+    """One call of a layer: `out` is to hold the pooled tail of the layer's output."""
+
+    x: Tensor
+    layer: Layer
+    tail: Tail
+    pool: Pool | None
+    out: Tensor

@@ -64,7 +64,7 @@ def _pack_kernel(
 
 
 def pack(
-    tensor: Tensor, dependent: bool, warmup: bool, padding: tuple[int, int] = (0, 0), tf32: bool = False
+    tensor: Tensor, *, padding: tuple[int, int] = (0, 0), tf32: bool = False, dependent: bool, warmup: bool
 ) -> Tensor:
     """A dense channels-last copy, with zeros around each map and up to `packed_channels`."""
     samples, channels, height, width = tensor.shape

@@ -129,6 +129,15 @@ def _cover(length: int, most: int) -> int:
     return min(most, max(_SMALLEST_DOT, next_power_of_2(length)))
 
 
+def _snug_channels(problem: Problem, fewest: int) -> int:
+    """The widest tile of up to 64 channels that leaves few lanes idle."""
+    outputs = problem.sweep.channels
+    channels = _cover(outputs, 64)
+    while channels > fewest and -outputs % channels > outputs // 8:
+        channels //= 2
+    return channels
+
+
 def _gemm_tiles(problem: Problem, device: Device) -> list[Plan]:
     step = 128 // problem.element_size  # one swizzled line of shared memory
     if problem.element_size == 4 and not problem.tf32:
@@ -142,8 +151,9 @@ def _gemm_tiles(problem: Problem, device: Device) -> list[Plan]:
         plans = [Plan("gemm", 64, 64, step, stages=4), Plan("gemm", 64, 128, step, stages=4)]
         described = [Plan("gemm", 128, 64, step, stages=4), Plan("gemm", 128, 128, step, 8, 4)]
     elif problem.depth <= 2 * step:
-        # Memory sets the pace, and one step leaves nothing to overlap within a tile.
-        plans = [Plan("gemm", 64, 128, step), Plan("gemm", 64, 64, step)]
+        # Memory and the tail set the pace, and one step leaves nothing to overlap within a tile.
+        snug = _snug_channels(problem, 32)
+        plans = [Plan("gemm", 64, 128, step), Plan("gemm", 128 if snug < 64 else 64, snug, step)]
         described = [Plan("gemm", 64, 128, step)]
         if device.shared_bytes > 200_000 and problem.element_size == 2:
             channels, stages = (128, 3) if problem.depth <= step else (64, 2)  # two fit on a processor
@@ -209,14 +219,12 @@ def _fitted(plan: Plan, problem: Problem, device: Device) -> Plan:
     while _SMALLEST_DOT < depth < problem.depth and -problem.depth % depth > problem.depth // 4:
         depth //= 2
     # A stage's worth is left for the tail's changes of layout. Before Hopper, Triton holds one stage less.
-    room = device.shared_bytes // ((rows + channels) * depth * problem.element_size) - (
-        device.capability >= 90
-    )
+    stage_bytes = (rows + channels) * depth * problem.element_size
+    room = device.shared_bytes // stage_bytes - (device.capability >= 90)
     plan = plan._replace(rows=rows, channels=channels, depth=depth, stages=max(2, min(plan.stages, room)))
     if device.capability == 90 and (rows, channels, plan.warps) == (128, 128, 8):
-        plan = plan._replace(
-            registers=128
-        )  # it needs about that many, and one more would halve the residents
+        # It needs about that many, and one more would halve the resident programs.
+        plan = plan._replace(registers=128)
     # Triton takes a box through registers as the left operand, but not as the right one. With eight warps,
     # each thread is also spared the normalisation of 32 channels. TF32 inputs must be rounded in registers.
     gains = plan.box != _NO_BOX or plan.warps == 8
@@ -224,9 +232,7 @@ def _fitted(plan: Plan, problem: Problem, device: Device) -> Plan:
 
 
 def _depthwise_tiles(problem: Problem, device: Device) -> list[Plan]:
-    channels = _cover(problem.sweep.channels, 64)
-    while channels > _SMALLEST_DOT and -problem.sweep.channels % channels > problem.sweep.channels // 8:
-        channels //= 2
+    channels = _snug_channels(problem, _SMALLEST_DOT)
     # Each of a program's 128 threads takes one, two or four 16-byte vectors.
     rows = 2048 // (channels * problem.element_size)
     plans = [Plan("depthwise", count * rows, channels, stages=1, repack=count > 1) for count in (4, 2, 1)]

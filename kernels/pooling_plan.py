@@ -19,7 +19,7 @@ _LARGE_WINDOW = 16  # with more taps than this, threads share a window
 _HUGE_WINDOW = 1024
 
 
-class Plan(NamedTuple):
+class PoolingPlan(NamedTuple):
     channels: int
     channels_last: bool
     out_channels_last: bool
@@ -54,7 +54,7 @@ def _tile_shape(x: Tensor, taps: int, outputs: int, threads: int) -> tuple[int, 
     return channels, size // channels // tile_taps, tile_taps
 
 
-def plan_pooling(x: Tensor, out: Tensor, kind: str, activation: str, down: Axis, across: Axis) -> Plan:
+def plan_pooling(x: Tensor, out: Tensor, kind: str, activation: str, down: Axis, across: Axis) -> PoolingPlan:
     axes = (down, across)
     taps = down.taps * across.taps
     warps = 16 if taps >= _HUGE_WINDOW else 4
@@ -63,7 +63,7 @@ def plan_pooling(x: Tensor, out: Tensor, kind: str, activation: str, down: Axis,
     groups = triton.cdiv(blocks, _MOST_UNROLLED)
     solid = all(axis.dilation == 1 and axis.taps == axis.extent for axis in axes)
     whole_map = solid and all(a.pooled == 1 and a.padding == 0 and a.extent == a.size for a in axes)
-    return Plan(
+    return PoolingPlan(
         channels=x.shape[1],
         channels_last=is_channels_last(x),
         out_channels_last=output_layout(out),

@@ -1,8 +1,6 @@
 """Conversion between the stored dtype and float32, in which every kernel computes.
 
-On a GPU, 16-bit values are converted in pairs. Left to itself, Triton emits the conversion of a single
-value, which runs at a fraction of the rate. Its interpreter truncates to bfloat16 and mangles
-subnormals, so there the bits are moved by hand.
+Triton's interpreter truncates to bfloat16 and mangles subnormals, so there the bits are moved by hand.
 """
 
 import triton
@@ -11,10 +9,8 @@ import triton.language as tl
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 INFINITY = tl.constexpr(float("inf"))
 
-# The first of a pair is a register's lower half, which `cvt` takes from its second source.
+# Unless bfloat16 values are read in pairs, they are also rounded one at a time, at a fraction of the rate.
 _UNPACK_BFLOAT16 = tl.constexpr("shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;")
-_PACK_BFLOAT16 = tl.constexpr("cvt.rn.bf16x2.f32 $0, $2, $1;")
-_PACK_FLOAT16 = tl.constexpr("cvt.rn.f16x2.f32 $0, $2, $1;")
 
 
 @triton.jit
@@ -40,12 +36,8 @@ def narrow(value, dtype: tl.constexpr):
         bits = value.to(tl.int32, bitcast=True)
         bits = tl.where(value == value, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FFF)
         x = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
-    elif INTERPRETED or value.numel == 1:
-        x = value.to(dtype)
-    elif dtype == tl.float16:
-        x = tl.inline_asm_elementwise(_PACK_FLOAT16, "=r,r,r", [value], tl.float16, is_pure=True, pack=2)
     else:
-        x = tl.inline_asm_elementwise(_PACK_BFLOAT16, "=r,r,r", [value], tl.bfloat16, is_pure=True, pack=2)
+        x = value.to(dtype)
     return x
 
 

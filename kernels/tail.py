@@ -79,10 +79,9 @@ def _flip(x, tile, flips, dtype: tl.constexpr):
     index, end = flip_range(flips, tile)
     while index < end:
         sample, channel, position, mask = flip_entry(flips, index)
-        hit = (tile.sample == sample.to(tile.sample.dtype)) & (
-            tile.position == position.to(tile.position.dtype)
-        )
-        hit = hit & (tile.channel == channel.to(tile.channel.dtype))
+        in_sample = tile.sample == sample.to(tile.sample.dtype)
+        at_position = tile.position == position.to(tile.position.dtype)
+        hit = in_sample & at_position & (tile.channel == channel.to(tile.channel.dtype))
         bits = narrow(x, dtype).to(tl.int32 if dtype == tl.float32 else tl.int16, bitcast=True)
         flipped = (bits ^ mask.to(bits.dtype)).to(dtype, bitcast=True)
         x = tl.where(hit, flipped if x.dtype == dtype else widen(flipped), x)
@@ -208,15 +207,14 @@ def guard(x, poisoned, tile, site):
 
 
 @triton.jit
-def apply_tail(x, residual, tile, tail, dtype: tl.constexpr = None):
+def apply_tail(x, residual, tile, tail, dtype: tl.constexpr):
     """From a layer's output to the tile to store. `residual` is a tile or None.
 
-    `x` is in the stored dtype, or is a float32 accumulator and `dtype` names the stored one.
+    `x` is in float32 or in `dtype`, the stored one.
     """
-    stored: tl.constexpr = x.dtype if dtype is None else dtype
-    entering = activation_input(x, residual, tile, tail, stored)
-    y = site_input(entering, tail, stored)
+    entering = activation_input(x, residual, tile, tail, dtype)
+    y = site_input(entering, tail, dtype)
     if tail.site.rule is not None:  # noqa: SIM102 (this test is made at compile time)
-        if anywhere(suspects(entering, tile, tail, stored)):
-            y = _flag_and_restrict(y, ~is_finite(widen(narrow(entering, stored))), tile, tail.site)
+        if anywhere(suspects(entering, tile, tail, dtype)):
+            y = _flag_and_restrict(y, ~is_finite(widen(narrow(entering, dtype))), tile, tail.site)
     return after_site(y, tail)

@@ -14,10 +14,9 @@ from triton.runtime import driver
 from rangetriton.kernels.execution import compile_plan, run_plan
 from rangetriton.kernels.geometry import extent
 from rangetriton.kernels.layout import VECTOR_BYTES
-from rangetriton.kernels.operands import Layer, Norm, Pool, Site, Tail
+from rangetriton.kernels.operands import Layer, Norm, Operands, Site
 from rangetriton.kernels.plans import LIBRARY, Plan
 
-Operands = tuple[Tensor, Layer, Tail, Pool | None, Tensor]
 Timer = Callable[[Sequence[Callable[[], None]]], list[float]]
 
 _log = logging.getLogger(__name__)
@@ -60,7 +59,8 @@ class _StandIns:
         self.flags.append(torch.zeros_like(site.flags))
         return Site(limits, self.flags[-1], site.rule)
 
-    def operands(self, x: Tensor, layer: Layer, tail: Tail, pool: Pool | None, out: Tensor) -> Operands:
+    def operands(self, operands: Operands) -> Operands:
+        x, layer, tail, pool, out = operands
         tail = tail._replace(
             flips=None,
             norm=None if tail.norm is None else self.norm(tail.norm),
@@ -69,7 +69,7 @@ class _StandIns:
             site=self.site(tail.site),
         )
         pool = None if pool is None else pool._replace(site=self.site(pool.site))
-        return self.values(x), self.layer(layer), tail, pool, self.values(out)
+        return Operands(self.values(x), self.layer(layer), tail, pool, self.values(out))
 
 
 def time_on_device(runs: Sequence[Callable[[], None]]) -> list[float]:
@@ -97,21 +97,21 @@ def _compile_together(plans: Sequence[Plan], operands: Operands) -> None:
 
     def compile_there(plan: Plan) -> None:
         with torch.cuda.device(device):
-            compile_plan(plan, *operands)
+            compile_plan(plan, operands)
 
     with ThreadPoolExecutor(len(plans)) as threads:
         for plan in plans:
             if plan != LIBRARY:
                 threads.submit(compile_there, plan)
-        run_plan(LIBRARY, *operands)  # meanwhile cuDNN loads, and the tail compiles
+        run_plan(LIBRARY, operands)  # meanwhile cuDNN loads, and the tail compiles
 
 
 def _agrees(plan: Plan, operands: Operands, expected: Tensor, flags: list[Tensor]) -> bool:
-    out = operands[-1].fill_(torch.nan)
+    out = operands.out.fill_(torch.nan)
     for flag in flags:
         flag.zero_()
     try:
-        run_plan(plan, *operands)
+        run_plan(plan, operands)
     except (TritonError, RuntimeError) as error:  # the compiler's passes and the driver raise RuntimeError
         _log.info("Passed over %s: %s", plan, error)
         return False
@@ -120,21 +120,21 @@ def _agrees(plan: Plan, operands: Operands, expected: Tensor, flags: list[Tensor
     if difference <= tolerance * largest and not any(flag.any() for flag in flags):
         return True
     _log.warning(
-        "Passed over %s, which disagrees with the library on input %s.", plan, tuple(operands[0].shape)
+        "Passed over %s, which disagrees with the library on input %s.", plan, tuple(operands.x.shape)
     )
     return False
 
 
 def fastest(plans: Sequence[Plan], operands: Operands, timer: Timer = time_on_device) -> Plan:
     """The quickest of `plans`, which include the library. Nothing in `operands` is read or written."""
-    stand_ins = _StandIns(operands[0].device)
-    operands = stand_ins.operands(*operands)
-    if operands[0].is_cuda:
+    stand_ins = _StandIns(operands.x.device)
+    operands = stand_ins.operands(operands)
+    if operands.x.is_cuda:
         _compile_together(plans, operands)
-    expected = torch.empty_like(operands[-1])
-    run_plan(LIBRARY, *operands[:-1], expected)
+    expected = torch.empty_like(operands.out)
+    run_plan(LIBRARY, operands._replace(out=expected))
     right = [plan for plan in plans if plan == LIBRARY or _agrees(plan, operands, expected, stand_ins.flags)]
     del expected
-    times = dict(zip(right, timer([partial(run_plan, plan, *operands) for plan in right]), strict=True))
-    _log.debug("Milliseconds on input %s: %s", tuple(operands[0].shape), times)
+    times = dict(zip(right, timer([partial(run_plan, plan, operands) for plan in right]), strict=True))
+    _log.debug("Milliseconds on input %s: %s", tuple(operands.x.shape), times)
     return min(right, key=times.__getitem__)

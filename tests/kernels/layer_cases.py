@@ -4,10 +4,11 @@ import pytest
 import torch
 import triton
 
+from rangetriton.kernels import rounding
 from rangetriton.kernels.execution import run_plan
 from rangetriton.kernels.geometry import sweep_of
 from rangetriton.kernels.layers import run_layer
-from rangetriton.kernels.operands import Layer, Norm, Site, Tail
+from rangetriton.kernels.operands import Layer, Norm, Operands, Site, Tail
 from rangetriton.ops import portable
 
 
@@ -61,7 +62,7 @@ def flags_of(tail, pool):
 
 def both(device, plan, x, layer, tail=Tail(), pool=None, out_layout="channels_last"):  # noqa: B008
     """Our output and the portable one, whose flags are equal. Without a plan, `run_layer` chooses."""
-    if plan and plan.programs and str(device) == "cpu" and triton.__version__.startswith("3.6"):
+    if plan and plan.programs and rounding.INTERPRETED and triton.__version__.startswith("3.6"):
         pytest.skip("Triton 3.6's interpreter cannot loop between run-time bounds")
     ours = [moved(operand, device) for operand in (x, layer, tail, pool)]
     oracle = [moved(operand, "cpu") for operand in (x, layer, tail, pool)]
@@ -70,7 +71,7 @@ def both(device, plan, x, layer, tail=Tail(), pool=None, out_layout="channels_la
     if plan is None:
         run_layer(*ours, out)
     else:
-        run_plan(plan, *ours, out)
+        run_plan(plan, Operands(*ours, out))
     assert flags_of(*ours[2:]) == flags_of(*oracle[2:])
     return out.cpu(), expected
 
@@ -93,7 +94,7 @@ def network_layer(
     )
     weight = empty(outputs, inputs // groups, window, window)
     layer = Layer(weight, None, (stride, stride), (window // 2, window // 2), groups=groups)
-    y = empty(samples, *sweep_of(x, layer)[:3])
+    y = empty(samples, *sweep_of(x, layer).output)
     vectors = [torch.ones(outputs, dtype=dtype, device=device) for _ in range(4)]
     tail = Tail(
         flips=moved(options.get("flips"), device),
@@ -103,4 +104,4 @@ def network_layer(
         site=moved(site(samples, options.get("rule", "clipper")), device),
     )
     out = y if pool is None else empty(*portable.slide(y.to("meta"), pool.window).shape)
-    return x, layer, tail, moved(pool, device), out
+    return Operands(x, layer, tail, moved(pool, device), out)

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -61,6 +62,11 @@ def test_a_folder_that_cannot_be_written_costs_only_the_measurement(folder):
     (folder / "layers").touch()  # permissions would not stop root
     assert choices.decide("a", ANSWERS, lambda: "small") == "small"
     assert choices.recall("a", ANSWERS) is None
+
+
+def test_a_file_system_without_locks_still_stores_the_answer(monkeypatch):
+    monkeypatch.setattr(choices, "FileLock", mock.Mock(side_effect=NotImplementedError))
+    assert choices.decide("a", ANSWERS, lambda: "small") == choices.recall("a", ANSWERS) == "small"
 
 
 def test_a_failed_measurement_stores_nothing_and_frees_the_lock():

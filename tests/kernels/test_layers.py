@@ -1,4 +1,5 @@
 import sys
+from collections import defaultdict
 from functools import partial
 
 import pytest
@@ -7,7 +8,7 @@ from triton import JITFunction
 from triton.runtime.errors import OutOfResources
 
 from rangetriton.kernels import convolution, execution, layers, packing, pooling
-from rangetriton.kernels.operands import Layer, Pool, Tail, Window
+from rangetriton.kernels.operands import Layer, Operands, Pool, Tail, Window
 from rangetriton.kernels.plans import LIBRARY, Device, candidates
 from tests.kernels.cases import DTYPES, flips_at
 from tests.kernels.layer_cases import (
@@ -27,6 +28,7 @@ from tests.offline import recorded_launches
 def _no_earlier_choices(tmp_path, monkeypatch):
     monkeypatch.setenv("RANGETRITON_CACHE", str(tmp_path))
     monkeypatch.setattr(layers, "_chosen", {})
+    monkeypatch.setattr(layers, "_sizes_met", defaultdict(set))
 
 
 @pytest.fixture
@@ -53,6 +55,12 @@ def test_a_choice_serves_every_rule_flips_and_nearby_batches(searches):
     run(dtype=torch.float16)
     run(residual=True)
     assert len(searches) == 4
+
+
+def test_a_layer_whose_input_keeps_changing_size_stops_searching(searches):
+    found = [layers.run_layer(*network_layer(8, 64, size, 256)) for size in (*range(20, 32), 20)]
+    assert len(searches) == 8
+    assert [choice == LIBRARY.describe() for choice in found] == [False] * 8 + [True] * 4 + [False]
 
 
 def test_a_choice_outlasts_the_process(searches):
@@ -97,7 +105,7 @@ def test_no_memory_for_a_search_is_not_remembered_on_disk(searches, monkeypatch)
 
 
 def test_a_tail_too_large_for_the_shared_choice_goes_to_the_library(searches, monkeypatch):
-    def run_plan(plan, *operands):
+    def run_plan(plan, operands):
         if plan != LIBRARY:
             raise OutOfResources(2, 1, "shared memory")
 
@@ -117,9 +125,10 @@ def precisions():
 @pytest.mark.parametrize("matmul", ["tf32", "ieee"])
 def test_float32_follows_each_of_pytorchs_settings(precisions, convolution, matmul):
     precisions[0].fp32_precision, precisions[1].fp32_precision = convolution, matmul
-    x, layer, *rest = network_layer(1, 8, 1, 8, dtype=torch.float32)
-    assert layers.problem_of(x, layer, *rest).tf32 == (convolution == "tf32")
-    assert layers.problem_of(x, layer._replace(linear=True), *rest).tf32 == (matmul == "tf32")
+    operands = network_layer(1, 8, 1, 8, dtype=torch.float32)
+    linear = operands._replace(layer=operands.layer._replace(linear=True))
+    assert layers.problem_of(operands).tf32 == (convolution == "tf32")
+    assert layers.problem_of(linear).tf32 == (matmul == "tf32")
 
 
 def test_operands_that_do_not_fit_are_refused():
@@ -167,7 +176,8 @@ def filled(name, dtype):
     for tensor in (x, layer.weight, tail.residual):
         if tensor is not None:
             tensor.random_(-1, 2).mul_(torch.rand_like(tensor) < 0.3)
-    return x, layer, tail._replace(norm=None, site=moved(site(len(x), low=0.0, high=24.0), "cuda")), pool, out
+    tail = tail._replace(norm=None, site=moved(site(len(x), low=0.0, high=24.0), "cuda"))
+    return Operands(x, layer, tail, pool, out)
 
 
 @pytest.mark.gpu
@@ -180,9 +190,9 @@ def test_every_candidate_of_a_real_layer_is_right(name, dtype):
         for operand in (x.float(), layer._replace(weight=layer.weight.float()), tail, pool)
     ]
     expected = portable_chain(*oracle).to(dtype)
-    for plan in candidates(layers.problem_of(*operands), layers._device(x.device)[1])[:-1]:
+    for plan in candidates(layers.problem_of(operands), layers._device(x.device)[1])[:-1]:
         own = moved(tail, "cuda"), moved(pool, "cuda")
-        execution.run_plan(plan, x, layer, *own, out.fill_(torch.nan))
+        execution.run_plan(plan, Operands(x, layer, *own, out.fill_(torch.nan)))
         assert torch.equal(out.cpu(), expected), plan
         assert flags_of(*own) == flags_of(*oracle[2:]), plan
 
@@ -192,12 +202,12 @@ def test_every_candidate_of_a_real_layer_is_right(name, dtype):
 def test_a_tuned_layer_replays_in_a_graph(name):
     operands = filled(name, torch.bfloat16)
     choice = layers.run_layer(*operands)
-    expected, graph = operands[-1].clone(), torch.cuda.CUDAGraph()
+    expected, graph = operands.out.clone(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         assert layers.run_layer(*operands) == choice
-    operands[-1].fill_(torch.nan)
+    operands.out.fill_(torch.nan)
     graph.replay()
-    assert torch.equal(operands[-1], expected)
+    assert torch.equal(operands.out, expected)
 
 
 @pytest.mark.gpu
@@ -210,7 +220,8 @@ def test_error_is_no_larger_than_cudnns(name, dtype):
     precise = tail._replace(norm=tail.norm._make([*(vector.double() for vector in tail.norm[:4]), 1e-5]))
     exact = portable_chain(x.double(), layer._replace(weight=layer.weight.double()), precise, None)
     eager = (portable_chain(x, layer, tail, None) - exact).norm()
-    for plan in candidates(layers.problem_of(x, layer, tail, None, out), layers._device(x.device)[1])[:-1]:
-        execution.run_plan(plan, x, layer, tail, None, out)
+    operands = Operands(x, layer, tail, None, out)
+    for plan in candidates(layers.problem_of(operands), layers._device(x.device)[1])[:-1]:
+        execution.run_plan(plan, operands)
         # In TF32 both round the same operands, so only the order of the sum tells them apart.
         assert (out - exact).norm() <= eager * 1.02, plan

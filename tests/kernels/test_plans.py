@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from rangetriton.kernels.execution import compile_plan, run_plan
 from rangetriton.kernels.layers import problem_of
-from rangetriton.kernels.operands import Layer, Pool, Tail, Window
+from rangetriton.kernels.operands import Layer, Operands, Pool, Tail, Window
 from rangetriton.kernels.plans import LIBRARY, Device, candidates
 from tests.interpreter import interpreted
 from tests.kernels.cases import dtypes, flips_at
@@ -31,12 +31,12 @@ LAYERS = {
 
 
 def plans_for(operands, architecture):
-    return candidates(problem_of(*operands), Device(architecture, 132, SHARED_MEMORY[architecture]))
+    return candidates(problem_of(operands), Device(architecture, 132, SHARED_MEMORY[architecture]))
 
 
 def launches_of(plan, operands):
     with recorded_launches() as launches:
-        run_plan(plan, *operands)
+        run_plan(plan, operands)
     return launches
 
 
@@ -79,7 +79,7 @@ def test_every_candidate_is_right(processors, inputs, outputs, window, stride, p
         Tail(activation="relu", site=site(3, high=30.0)),
         pool and pool._replace(site=site(3, high=25.0)),
     )
-    problem = problem_of(x, layer, tail, pool, x.new_empty(3, outputs, 6, 6))
+    problem = problem_of(Operands(x, layer, tail, pool, x.new_empty(3, outputs, 6, 6)))
     with interpreted():
         for plan in candidates(problem, Device(90, processors, SHARED_MEMORY[90]))[:-1]:
             assert_same(*both("cpu", plan._replace(dependent=False), x, layer, tail, pool))
@@ -135,7 +135,7 @@ def test_compiling_ahead_makes_the_kernels_that_will_run(name):
     operands = network_layer(*LAYERS[name][0], **LAYERS[name][1])
     for plan in plans_for(operands, 90)[:-1]:
         with recorded_launches() as ahead:
-            compile_plan(plan, *operands)
+            compile_plan(plan, operands)
         launched = [launch.variant for launch in launches_of(plan, operands) if launch.name != "_pool_kernel"]
         assert [launch.variant for launch in ahead] == launched
 

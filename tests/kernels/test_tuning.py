@@ -25,29 +25,29 @@ def test_the_quickest_wins(kernel_device, times):
     assert tuning.fastest(PLANS, small_layer(kernel_device), lambda runs: times) == PLANS[times.index(1)]
 
 
-def _lacks_resources(x, layer, tail, pool, out):
+def _lacks_resources(operands):
     raise OutOfResources(2, 1, "shared memory")
 
 
-def _fails_to_compile(x, layer, tail, pool, out):
+def _fails_to_compile(operands):
     raise RuntimeError("PassManager::run failed")
 
 
-def _skips_an_element(x, layer, tail, pool, out):
-    before = out[1, 2, 3, 3].clone()
-    execution.run_plan(FIRST, x, layer, tail, pool, out)
-    out[1, 2, 3, 3] = before
+def _skips_an_element(operands):
+    before = operands.out[1, 2, 3, 3].clone()
+    execution.run_plan(FIRST, operands)
+    operands.out[1, 2, 3, 3] = before
 
 
-def _drops_an_input_channel(x, layer, tail, pool, out):
-    x = x.clone()
+def _drops_an_input_channel(operands):
+    x = operands.x.clone()
     x[:, -1] = 0
-    execution.run_plan(FIRST, x, layer, tail, pool, out)
+    execution.run_plan(FIRST, operands._replace(x=x))
 
 
-def _raises_a_false_alarm(x, layer, tail, pool, out):
-    execution.run_plan(FIRST, x, layer, tail, pool, out)
-    tail.site.flags[0] = 1
+def _raises_a_false_alarm(operands):
+    execution.run_plan(FIRST, operands)
+    operands.tail.site.flags[0] = 1
 
 
 @pytest.mark.parametrize(
@@ -55,8 +55,8 @@ def _raises_a_false_alarm(x, layer, tail, pool, out):
     [_lacks_resources, _fails_to_compile, _skips_an_element, _drops_an_input_channel, _raises_a_false_alarm],
 )
 def test_a_broken_candidate_is_passed_over(kernel_device, monkeypatch, broken):
-    def run_plan(plan, *operands):
-        return broken(*operands) if plan == FIRST else execution.run_plan(plan, *operands)
+    def run_plan(plan, operands):
+        return broken(operands) if plan == FIRST else execution.run_plan(plan, operands)
 
     monkeypatch.setattr(tuning, "run_plan", run_plan)
     assert tuning.fastest(PLANS, small_layer(kernel_device), in_order) == SECOND
