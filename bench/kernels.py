@@ -1,19 +1,21 @@
 """Run the microbenchmarks and rewrite this device's tables in docs/kernel-benchmarks.md."""
 
 import json
+import os
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pytest
-
 from bench.kernel_cases import BATCH
 from bench.timing import DEVICE, DOCS, hardware, markdown_table, rewrite_section
 
 Medians = dict[str, float]  # seconds, by candidate
 _HEADINGS = {"copy": "Copy", "eager": "Eager", "compiled": "`torch.compile`", "without": "No injector"}
+# Otherwise glibc hands large blocks back to the system now and then, and page faults swamp a CPU's timings.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 class Ratio(NamedTuple):
@@ -82,7 +84,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "results.json"
         benchmarks = Path(__file__).with_name("test_kernels.py")
-        if status := pytest.main([str(benchmarks), "-q", "--benchmark-quiet", f"--benchmark-json={output}"]):
+        options = ["-q", "--benchmark-quiet", f"--benchmark-json={output}"]
+        command = [sys.executable, "-m", "pytest", benchmarks, *options]
+        if status := subprocess.call(command, env=os.environ | _KEEP_FREED_MEMORY):
             return status
         results = json.loads(output.read_text(encoding="utf-8"))["benchmarks"]
     tables = [_render(table, [r for r in results if r["group"] == group]) for group, table in _TABLES.items()]

@@ -25,8 +25,10 @@ _ROUNDS = 15
 _SECONDS_PER_ROUND = 0.03
 
 
-def _compiled(model: nn.Module, mode: str | None) -> Callable[[Tensor], Any]:
-    function = torch.compile(model, mode=mode, dynamic=False, fullgraph=True)
+def _compiled(model: nn.Module, mode: str) -> Callable[[Tensor], Any]:
+    # Dynamo tells compilations of one class apart by their options, not by the settings around them.
+    options = torch._inductor.list_mode_options(mode) | {"freezing": torch._inductor.config.freezing}
+    function = torch.compile(model, options=options, dynamic=False, fullgraph=True)
 
     def call(images: Tensor) -> Any:
         torch.compiler.cudagraph_mark_step_begin()
@@ -61,7 +63,7 @@ def _candidates(
     case: Case, model: nn.Module, images: Tensor, autotune: bool
 ) -> tuple[dict[str, Callable], Result]:
     bounds = rt.calibrate(model, images)
-    mode = "reduce-overhead" if ON_GPU else None
+    mode = "reduce-overhead" if ON_GPU else "default"
     ours = {"ours": "clipper"} | {rule: rule for rule in ("fmap_rescale", "fmap_avg") if case.is_headline}
     theirs = {"compiled": lambda: _compiled(copy.deepcopy(model), mode)}
     if autotune:
@@ -133,6 +135,7 @@ def _ceilings(dtype: torch.dtype) -> tuple[float, float]:
 def time_layers(case: Case) -> Result:
     """Each distinct fused layer, timed on its real operands during the model's first call."""
     from rangetriton.kernels import execution, geometry, layers, plans
+    from rangetriton.kernels.operands import Operands
 
     model, images = build(case)
     bandwidth, rate = _ceilings(images.dtype)
@@ -160,7 +163,7 @@ def time_layers(case: Case) -> Result:
                 "choice": choice,
                 "memory": moved / bandwidth,
                 "arithmetic": 2 * positions * layer.weight.numel() / rate,
-                "library": _seconds(partial(execution.run_plan, plans.LIBRARY, *operands)),
+                "library": _seconds(partial(execution.run_plan, plans.LIBRARY, Operands(*operands))),
                 "ours": _seconds(partial(run_layer, *operands)),
             }
         rows[name]["calls"] += 1

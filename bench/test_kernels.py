@@ -16,7 +16,7 @@ from rangetriton.rules import RULES
 from rangetriton.runtime.vault import Vault
 
 ON_GPU = DEVICE.type == "cuda"
-ROUNDS, REPEATS = (30, 10) if ON_GPU else (7, 1)
+ROUNDS, REPEATS = (30, 10) if ON_GPU else (15, 1)
 DTYPES = ("float32", "bfloat16", "float16")
 
 
