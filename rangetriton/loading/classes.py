@@ -66,7 +66,7 @@ class Classes:
         found = {label: self._named(label) for label in used}
         if all(len(positions) == 1 for positions in found.values()):
             return self, {label: min(positions) for label, positions in found.items()}, "by class name"
-        numbers = {label: int(float(label)) for label in used if re.fullmatch(r"\d{1,9}(\.0*)?", label)}
+        numbers = {label: int(float(label)) for label in used if _is_whole_number(label)}
         if len(numbers) == len(used):
             if (highest := max(numbers.values())) >= self.count:
                 raise RangetritonError(
@@ -99,6 +99,11 @@ class Classes:
     @cached_property
     def _lookup(self) -> tuple[dict[str, set[int]], dict[str, set[int]]]:
         return _positions(zip(self.names or ())), _positions(iter(self.aliases))
+
+
+def _is_whole_number(label: str) -> bool:
+    """Also as pandas and NumPy write one: 3.0 or 3.000e+00."""
+    return bool(re.fullmatch(r"\d{1,9}(\.\d*)?([eE]\+?0?\d)?", label)) and float(label).is_integer()
 
 
 def _plain(name: str) -> str:

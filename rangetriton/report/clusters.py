@@ -80,7 +80,7 @@ def _json_entries(text: str) -> Iterator[_Entry]:
 def _line_entries(text: str) -> Iterator[_Entry]:
     for number, line in enumerate(text.splitlines(), 1):
         cells = [quoted.replace('""', '"') or bare for quoted, bare in _CELL.findall(line)]
-        if not cells or cells[0].startswith("#"):
+        if not cells or cells[0].startswith(("#", "sep=")):
             continue
         if line.count('"') % 2:
             raise RangetritonError(f"Line {number}: A quote is not closed.")
@@ -100,6 +100,8 @@ def _assign(entries: list[_Entry], class_names: Sequence[str]) -> Clusters:
     """The clusters, once every class is known to be named exactly once."""
     if not class_names:
         raise RangetritonError("Clusters need a classifier, and a name for each of its classes.")
+    if not entries:
+        raise RangetritonError("There are no clusters. Write a line `cluster: class, class` for each.")
     by_name = defaultdict(list)
     for index, class_name in enumerate(class_names):
         by_name[_spelling(class_name)].append(index)
@@ -110,6 +112,8 @@ def _assign(entries: list[_Entry], class_names: Sequence[str]) -> Clusters:
     names: list[str] = []
     cluster_of: dict[int, int] = {}
     for where, name, members in entries:
+        if name in (None, ""):
+            raise RangetritonError(f"Cluster {len(names) + 1} has no name.")
         if name in names:
             raise RangetritonError(f"{where}Cluster {name!r} is repeated. List all its classes in one place.")
         names.append(name)

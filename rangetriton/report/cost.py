@@ -14,7 +14,7 @@ from rangetriton.report.record import Cost, Timing
 from rangetriton.report.wording import rule_title
 from rangetriton.runtime import protected as engines
 
-SECONDS = 2.0
+SECONDS = 1.0
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 200
 _CUDA_GRAPH_WARM_UP = 3  # calls before torch.compile replays a recorded graph
 

@@ -188,9 +188,9 @@ def test_bounds_of_another_model_are_refused(run):
     assert (done.code, "0.weight" in done.err) == (1, True)
 
 
-def imported_by(*arguments):
+def imported_by(*arguments, **variables):
     command = [sys.executable, "-X", "importtime", "-m", "rangetriton", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT, check=True)
+    done = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT | variables, check=True)
     return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
 
 
@@ -198,6 +198,13 @@ def test_help_imports_nothing_heavy(workspace):
     imported = imported_by("evaluate", "--help")
     assert "typer" in imported
     assert imported.isdisjoint({"torch", "numpy", "pyarrow", "matplotlib"})
+
+
+def test_report_needs_neither_torch_nor_a_unicode_terminal(run):
+    run(CAMPAIGN)
+    imported = imported_by("report", PYTHONIOENCODING="ascii")
+    assert "matplotlib" in imported
+    assert "torch" not in imported
 
 
 def documented_lines():

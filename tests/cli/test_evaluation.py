@@ -26,5 +26,6 @@ def test_own_model_and_batches_that_can_be_read_only_once(tmp_path, capsys):
     assert (campaign.manifest.subject.samples, campaign.trials) == (24, 40)
     assert campaign.rules["clipper"].severity is not None
     assert evaluation.cost is not None
+    assert "1 weight fault" in repr(evaluation) and len(repr(evaluation)) < 200
     assert Evaluation.load(tmp_path / "results.json").campaigns == evaluation.campaigns
     assert tuple(capsys.readouterr()) == ("", "")

@@ -18,7 +18,7 @@ def test_own_names_of_a_thousand_classes_are_not_taken_for_imagenet():
 
 
 def test_numbers_are_positions_unless_they_are_the_class_names():
-    assert Classes(20).match({"10", "2.0"})[1] == {"10": 10, "2.0": 2}
+    assert Classes(20).match({"10", "2.0", "1.200e+01"})[1] == {"10": 10, "2.0": 2, "1.200e+01": 12}
     assert Classes(2, ("30", "1")).match({"30", "1"})[1] == {"30": 0, "1": 1}
 
 
@@ -26,6 +26,7 @@ def test_numbers_are_positions_unless_they_are_the_class_names():
     ("classes", "labels", "message"),
     [
         (Classes(3), {"1", "3"}, "3 is out of range"),
+        (Classes(2, ("cat", "dog")), {"0", "0.5"}, "'0.5' is not a class"),
         (Classes(3), {"cat", "dog"}, "2 classes.*3 unnamed outputs"),
         (Classes(2, ("cat", "dog")), {"cat", "cow"}, "'cow' is not a class"),
         (Classes(2, ("cat", "dog")), {"0", "1", "N/A"}, "'N/A' is not a class"),

@@ -24,7 +24,7 @@ def load(tmp_path, content, name="clusters.txt", classes=CLASSES):
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n\r\n"),
         "# a note\n  people :Pedestrian ,BICYCLE,\nvehicles:\u00a0car,  work van\nrest: background",
-        "Cluster;Classes;\npeople;pedestrian;bicycle\n;;\nvehicles;car;work_van\nrest;background;\n",
+        "sep=;\nCluster;Classes;\npeople;pedestrian;bicycle\n;;\nvehicles;car;work_van\nrest;background;\n",
         '"people"\t"pedestrian"\t"bicycle"\n"vehicles"\t"car"\t"work_van"\n"rest"\t"background"\t""\n',
         '"people: pedestrian"," bicycle"\n"vehicles: car"," work_van"\n"rest: background",""\n',
         "people: 3, 1\nvehicles: *\nrest: 0\n",
@@ -41,6 +41,11 @@ def test_a_dict_and_its_json_agree(tmp_path):
         load(tmp_path, json.dumps([{"name": n, "classes": c} for n, c in clusters.items()]), "clusters.JSON")
         == EXPECTED
     )
+
+
+def test_a_cluster_needs_a_name(tmp_path):
+    with pytest.raises(RangetritonError, match="Cluster 2 has no name"):
+        load(tmp_path, '[{"name": "a", "classes": [0]}, {"name": null, "classes": "*"}]', "clusters.json")
 
 
 def test_quotes_keep_separators_in_a_name(tmp_path):
@@ -68,7 +73,7 @@ def test_in_a_file_a_name_that_is_a_number_wins_over_the_position(tmp_path):
         ('"people\n": *', "Line 1: A quote is not closed"),
         ("a: *\nb: *", r"Class '\*' is repeated"),
         ("everything: *", "2 to 20 clusters"),
-        ("", "in no cluster: background"),
+        ("", "There are no clusters"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         pytest.param("#" * (LARGEST_FILE + 1), "at most 1 MiB", id="too large"),
     ],
