@@ -10,7 +10,6 @@ from rangetriton.campaigns.statistics import ALPHA
 from rangetriton.report.checks import Verdict, at_least, at_most
 from rangetriton.report.record import CampaignSummary, Evaluation
 from rangetriton.report.wording import rule_title
-from rangetriton.rules import RULES
 
 _WORDS = {Verdict.SUPPORTED: "agrees", Verdict.UNDECIDED: "undecided", Verdict.NOT_SUPPORTED: "**differs**"}
 NOT_RUN = "not run"
@@ -66,7 +65,7 @@ def _reduction(rule: str, factor: float, campaign: CampaignSummary) -> str:
     return f"{figure}: {_WORDS[verdict]}"
 
 
-def _critical_share(rule: str, limit: float, campaign: CampaignSummary) -> str:
+def critical_share(rule: str, limit: float, campaign: CampaignSummary) -> str:
     severity = campaign.rules[rule].severity
     if severity is None:
         return NOT_RUN
@@ -102,11 +101,4 @@ def due_claims(unprotected: float, protected: float) -> list[Claim]:
     return [
         Claim(f"{rule_title(rule)}: DUE", f"{100 * due:g}%", TEN_WEIGHTS, partial(_near, rule, "due", due))
         for rule, due in (("monitor", unprotected), ("clipper", protected))
-    ]
-
-
-def critical_share_claims(campaign: str, limit: float) -> list[Claim]:
-    return [
-        Claim(rule_title(rule), f"< {100 * limit:g}%", campaign, partial(_critical_share, rule, limit))
-        for rule in RULES
     ]

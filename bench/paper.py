@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 import rangetriton as rt
-from bench.claims import IMAGENET_CLAIMS, Claim, due_claims
+from bench.claims import IMAGENET_CLAIMS, NOT_RUN, Claim, due_claims
 from bench.study import BATCH_SIZE, conditions, largest_run, rates_table, run_study, study_parser
 from bench.timing import DEVICE, markdown_table, rewrite_section
 from rangetriton.loading import Images, LoadedModel, load_images, load_model
@@ -72,8 +72,9 @@ def sections(out: Path) -> Iterator[str]:
         if not runs:
             continue
         rows = [
-            [claim.campaign, claim.subject, claim.paper, *map(claim.cell, runs.values())]
+            [claim.campaign, claim.subject, claim.paper, *cells]
             for claim in IMAGENET_CLAIMS + network.own_claims
+            if set(cells := [claim.cell(run) for run in runs.values()]) != {NOT_RUN}
         ]
         yield f"### {network.title}, {dtype}"
         yield markdown_table(["Faults", "Claim", "Paper", *runs], rows)

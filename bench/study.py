@@ -128,4 +128,4 @@ def rates_table(evaluation: Evaluation) -> str:
         for rule in ("monitor", "clipper"):
             yield [f"DUE, {rule_title(rule)}", *(counted(c.rules[rule].due) for c in evaluation.campaigns)]
 
-    return markdown_table(["", *(campaign.label for campaign in evaluation.campaigns)], rows())
+    return markdown_table(["", *evaluation.labels], rows())

@@ -8,19 +8,20 @@ A run that was stopped continues where it was. The tables show the largest finis
 
 import argparse
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from safetensors import safe_open
 
 import rangetriton as rt
-from bench.claims import counted, critical_share_claims
+from bench.claims import counted, critical_share
 from bench.study import BATCH_SIZE, conditions, largest_run, rates_table, run_study, study_parser
 from bench.timing import DEVICE, markdown_table, rewrite_section
 from bench.train_vehicles import ARCHITECTURE, IMAGE_SIZE
 from rangetriton.campaigns import Estimate
 from rangetriton.loading import load_images, load_model
 from rangetriton.report import Clusters, Evaluation
-from rangetriton.report.wording import rule_title
+from rangetriton.report.wording import percent, rule_title
 
 NAME = "vehicles"
 ACCURACY = "Accuracy on all test images"
@@ -47,14 +48,9 @@ def sections(evaluation: Evaluation) -> Iterator[str]:
     yield f"{ACCURACY}: {accuracy}. The campaigns used {conditions(evaluation)}"
 
     limits = [PAPERS_CRITICAL_SHARE[campaign.manifest.settings.faults[0].target] for campaign in campaigns]
-    columns = [critical_share_claims(c.label, limit) for c, limit in zip(campaigns, limits, strict=True)]
-    rows = [
-        [row[0].subject, *(claim.cell(evaluation) for claim in row)] for row in zip(*columns, strict=True)
-    ]
-    header = [campaign.label for campaign in campaigns]
-    yield markdown_table(
-        ["Critical share of SDC", *header], [["Paper", *(c[0].paper for c in columns)], *rows]
-    )
+    papers = ["Paper", *(f"< {percent(limit)}" for limit in limits)]
+    ours = [[rule_title(rule), *map(partial(critical_share, rule), limits, campaigns)] for rule in rules]
+    yield markdown_table(["Critical share of SDC", *evaluation.labels], [papers, *ours])
 
     rows = [
         [rule_title(rule), *(counted(c.rules[rule].severity.critical) for c in campaigns)] for rule in rules
@@ -62,7 +58,7 @@ def sections(evaluation: Evaluation) -> Iterator[str]:
     frequent = [campaign.rules["monitor"].severity.frequent[:1] for campaign in campaigns]
     worst = ["".join(f"{c.truth} → {c.predicted} ({c.count})" for c in first) or "none" for first in frequent]
     yield markdown_table(
-        ["Critical SDC, of all trials", *header], [*rows, ["Most frequent, unprotected", *worst]]
+        ["Critical SDC, of all trials", *evaluation.labels], [*rows, ["Most frequent, unprotected", *worst]]
     )
     yield rates_table(evaluation)
 
