@@ -6,7 +6,7 @@ import numpy as np
 
 from rangetriton.campaigns.injection import Hits, LayerHits, masks_of
 from rangetriton.campaigns.outcomes import Trials
-from rangetriton.campaigns.rows import ranges
+from rangetriton.campaigns.rows import Rows, ranges
 from rangetriton.campaigns.staging import Cached, Stages
 
 
@@ -22,6 +22,10 @@ class Cohort:
         self.is_quiet = self.first == self.end
         np.minimum.at(self.first, trials.owner, self.acts_from)
         np.maximum.at(self.last, trials.owner, self._acts_until)
+
+    def healthy(self, segment: int, trials: np.ndarray) -> Rows:
+        """What a segment is given without faults, for each trial's sample. After the last, the outputs."""
+        return Rows(self.baseline.tensors[segment], self.trials.row[trials])
 
     def flips_of(self, trials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Their flips, and for each the position of its trial in `trials`."""

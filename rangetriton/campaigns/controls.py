@@ -47,7 +47,7 @@ def judge_again(
 
 def _output(cohort: Cohort, trials: np.ndarray, rule: str, fixed: list[Tensor], is_control: bool) -> Any:
     stages, first = cohort.stages, cohort.first[trials].min()
-    rows = Rows(cohort.baseline.tensors[first], cohort.trials.row[trials])
+    rows = cohort.healthy(first, trials)
     for segment in range(first, cohort.end):
         hits, given = cohort.hits(segment, trials), gather([rows], stages.padded(segment, len(trials)))
         step = stages.execute(segment, rule, fixed, given, without_effect(hits) if is_control else hits)

@@ -5,8 +5,13 @@ decodes each image once, and holds only the samples in use in memory.
 """
 
 import hashlib
-import tempfile
-from collections.abc import Iterable, Sequence
+import math
+import operator
+from bisect import bisect_right
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +20,17 @@ from torch import Tensor, nn
 
 from rangetriton import samples, trees
 from rangetriton.batches import Batch, read_batches
+from rangetriton.campaigns.spool import Block, Spool, bytes_of
 from rangetriton.errors import RangetritonError
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
+_WORTH_A_THREAD = 1 << 16  # bytes in a sample
 
-class _Stored(NamedTuple):
+
+class _Slot(NamedTuple):
+    """One tensor of a call with one sample."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
@@ -32,91 +42,131 @@ class _Form(NamedTuple):
 
     structure: trees.Structure
     listed: bool
-    tensors: tuple[_Stored, ...]
+    slots: tuple[_Slot, ...]
 
 
-def bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+class _Group(NamedTuple):
+    """Samples that were stored together, with a block for each slot of their form."""
+
+    form: _Form
+    blocks: list[Block]
 
 
 class Dataset:
+    """Is read in two steps, so that a loader can go on decoding while the model is captured."""
+
     def __init__(self, model: nn.Module, batches: Tensor | Iterable[Any]) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (until `close`)
-        self._forms: dict[_Form, int] = {}
-        records: list[tuple[int, int, int]] = []
-        labels: list[np.ndarray | None] = []
+        self._model, self._spool, self._threads = model, Spool(), ThreadPoolExecutor(8)
+        self._groups: list[_Group] = []
+        self._starts = [0]  # each group's first sample, then the number of samples
+        self._digests: list[np.ndarray] = []
+        self._labels: list[np.ndarray | None] = []
         self.has_labels = False
-        try:
-            for batch in read_batches(model, batches):
-                records += self._store(model, batch)
-                labels.append(_classes(batch))
-                self.has_labels |= batch.labels is not None
-            if not records:
-                raise RangetritonError("`batches` holds no samples. An iterator can be read only once.")
-        except BaseException:
-            self.close()
-            raise
-        self.forms, self._offsets, self.digests = np.array(records, np.int64).T
-        classes = [part for part in labels if part is not None]
-        # None unless every sample has one class number.
-        self.labels = np.concatenate(classes) if len(classes) == len(labels) else None
+        self._reading = self._read(batches)
 
     def __len__(self) -> int:
-        return len(self.forms)
+        return self._starts[-1]
 
     def close(self) -> None:
-        self._file.close()
+        self._reading.close()
+        self._threads.shutdown()
+        self._spool.close()
+
+    def read_first(self) -> None:
+        if not list(islice(self._reading, 1)):
+            raise RangetritonError("`batches` holds no samples. An iterator can be read only once.")
+
+    def read_rest(self) -> None:
+        for _ in self._reading:
+            pass
+        self._threads.shutdown()
+        numbers: dict[_Form, int] = {}
+        forms = [numbers.setdefault(group.form, len(numbers)) for group in self._groups]
+        self.forms, self.digests = np.repeat(forms, np.diff(self._starts)), np.concatenate(self._digests)
+        classes = [part for part in self._labels if part is not None]
+        # None unless every sample has one class number.
+        self.labels = np.concatenate(classes) if len(classes) == len(self._labels) else None
 
     def is_listed(self, sample: int) -> bool:
         """Whether the model takes it in a list. Such samples are called one at a time."""
-        return list(self._forms)[self.forms[sample]].listed
+        return self._group_of(sample)[0].form.listed
 
     def call(self, chosen: Sequence[int] | np.ndarray) -> Call:
         """The arguments for samples of one form, as one batch on their device."""
-        form = list(self._forms)[self.forms[chosen[0]]]
-        tensors = [torch.empty(1 if t.shared else len(chosen), *t.shape, dtype=t.dtype) for t in form.tensors]
-        for row, sample in enumerate(chosen):
-            self._file.seek(self._offsets[sample])
-            for tensor in tensors:
-                self._file.readinto(bytes_of(tensor[row % len(tensor)]))
-        joined = [
-            (tensor[0] if len(tensor) == 1 else tensor.flatten(0, 1)).to(stored.device)
-            for tensor, stored in zip(tensors, form.tensors, strict=True)
-        ]
-        return trees.unflatten(joined, form.structure)
+        runs = list(self._runs(chosen))
+        (form, blocks), tensors = runs[0][0], []
+        for position, slot in enumerate(form.slots):
+            if slot.shared or form.listed:
+                tensors.append(self._spool.read(blocks[position], 0, 1)[0])
+            else:
+                parts = [self._spool.read(group.blocks[position], row, count) for group, row, count in runs]
+                tensors.append(torch.cat(parts))
+        return trees.unflatten(tensors, form.structure)
 
-    def _store(self, model: nn.Module, batch: Batch) -> list[tuple[int, int, int]]:
-        """Each sample's form, offset in the file and digest."""
-        call = (batch.args, batch.kwargs)
-        listed = samples.listed_images(model, *call)
-        whole, _ = trees.flatten(call)
-        records = []
-        for row in range(batch.size):
-            tensors, structure = trees.flatten(samples.select(call, [row], batch.size, listed))
-            if kind := structure.opaque():
-                raise RangetritonError(
-                    f"A campaign cannot keep an input of type {kind.__name__}. Pass tensors."
-                )
-            offset, digest, stored = self._file.tell(), hashlib.sha256(repr(structure).encode()), []
-            for position, tensor in enumerate(tensors):
-                self._write(content := bytes_of(tensor))
-                digest.update(repr((tuple(tensor.shape), tensor.dtype)).encode())
-                digest.update(content)
-                is_shared = not listed and whole[position].shape[:1] != (batch.size,)
-                shared = hashlib.sha256(content).digest() if is_shared else None
-                stored.append(_Stored(tuple(tensor.shape), tensor.dtype, tensor.device, shared))
-            form = self._forms.setdefault(_Form(structure, listed, tuple(stored)), len(self._forms))
-            records.append((form, offset, int.from_bytes(digest.digest()[:8], "little", signed=True)))
-        return records
+    def _group_of(self, sample: int) -> tuple[_Group, int, int]:
+        """Also the sample's row there, and the number of rows from it on."""
+        number = bisect_right(self._starts, sample) - 1
+        return self._groups[number], sample - self._starts[number], self._starts[number + 1] - sample
 
-    def _write(self, content: memoryview) -> None:
-        try:
-            self._file.write(content)
-        except OSError as error:
-            raise RangetritonError(
-                f"Cannot keep the samples in {tempfile.gettempdir()} ({error.strerror}). "
-                "Set TMPDIR to a folder with room for them."
-            ) from None
+    def _runs(self, chosen: Sequence[int] | np.ndarray) -> Iterator[tuple[_Group, int, int]]:
+        """Consecutive samples of one group are one read: their group, first row and count."""
+        for run in np.split(chosen, np.flatnonzero(np.diff(chosen) != 1) + 1):
+            sample, stop = int(run[0]), int(run[-1]) + 1
+            while sample < stop:
+                group, row, left = self._group_of(sample)
+                yield group, row, min(left, stop - sample)
+                sample += left
+
+    def _read(self, source: Tensor | Iterable[Any]) -> Generator[None, None, None]:
+        """Store a batch at each step, and stop as soon as it is clear that the rest will not fit."""
+        spool, least = self._spool, math.inf
+        length = 1 if isinstance(source, Mapping) else operator.length_hint(source)
+        for number, batch in enumerate(read_batches(self._model, source), 1):
+            # Not counting the last batch, which may be short.
+            ahead = (
+                (length - len(self)) // batch.size - 1 if isinstance(source, Tensor) else length - number - 1
+            )
+            call, before = (batch.args, batch.kwargs), spool.size
+            spool.expected = before + ahead * sum(x.nbytes for x in trees.flatten(call)[0])
+            if samples.listed_images(self._model, *call):
+                for row in range(batch.size):
+                    self._store(samples.select(call, [row], batch.size, listed=True), 1, listed=True)
+            else:
+                self._store(call, batch.size, listed=False)
+            self._labels.append(_classes(batch))
+            self.has_labels |= batch.labels is not None
+            least = min(least, spool.size - before)
+            spool.require_room(ahead * int(least))
+            yield
+
+    def _store(self, call: Call, count: int, listed: bool) -> None:
+        tensors, structure = trees.flatten(call)
+        if kind := structure.opaque():
+            raise RangetritonError(f"A campaign cannot keep an input of type {kind.__name__}. Pass tensors.")
+        slots, blocks, contents = [], [], []
+        for tensor in tensors:
+            has_rows, content = not listed and tensor.shape[:1] == (count,), bytes_of(tensor)
+            shape = (1, *tensor.shape[1:]) if has_rows else tuple(tensor.shape)
+            shared = None if has_rows or listed else hashlib.sha256(content).digest()
+            slots.append(_Slot(shape, tensor.dtype, tensor.device, shared))
+            blocks.append(self._spool.write(tensor if has_rows else tensor[None]))
+            rows = np.asarray(content).reshape(count if has_rows else 1, -1 if len(content) else 0)
+            contents.append((repr((shape, tensor.dtype)).encode(), rows))
+        digest_of = partial(_digest, repr(structure).encode(), contents)
+        # One thread would hash images more slowly than a GPU runs them.
+        each = self._threads.map if sum(rows[0].nbytes for _, rows in contents) > _WORTH_A_THREAD else map
+        self._digests.append(np.frombuffer(b"".join(each(digest_of, range(count))), "<i8"))
+        self._groups.append(_Group(_Form(structure, listed, tuple(slots)), blocks))
+        self._starts.append(len(self) + count)
+
+
+def _digest(structure: bytes, contents: list[tuple[bytes, np.ndarray]], row: int) -> bytes:
+    """Of one sample, from each tensor's description and its rows of bytes. A shared tensor has one row."""
+    digest = hashlib.sha256(structure)
+    for description, rows in contents:
+        digest.update(description)
+        digest.update(rows[row % len(rows)].data)
+    return digest.digest()[:8]
 
 
 def _classes(batch: Batch) -> np.ndarray | None:

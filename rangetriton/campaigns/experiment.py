@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from rangetriton.bounds import Bounds
 from rangetriton.campaigns import causes, formats, stopping
 from rangetriton.campaigns.comparison import Comparison
-from rangetriton.campaigns.dataset import Dataset, bytes_of
+from rangetriton.campaigns.dataset import Dataset
 from rangetriton.campaigns.fault_model import FaultModel, whole_number
 from rangetriton.campaigns.judges import Judge, Top1, describe, judge_for
 from rangetriton.campaigns.lowering import Engine
@@ -36,6 +36,7 @@ from rangetriton.campaigns.settings import (
     Settings,
     Subject,
 )
+from rangetriton.campaigns.spool import bytes_of
 from rangetriton.campaigns.staging import batchable_fit
 from rangetriton.campaigns.store import Store, mismatch
 from rangetriton.campaigns.tables import Answers, answers_in
@@ -72,15 +73,18 @@ class Experiment:
         self.team, guarded = Team(distributed), protect(model, bounds, "monitor", strict=strict)
         self.model = guarded.executor.model
         self._dataset = Dataset(self.model, batches)
-        with ExitStack() as on_error, torch.no_grad():
+        with ExitStack() as on_error:
             on_error.callback(self.close)
-            if not bounds.regions:  # a text file's lines get their sites from the first call
-                args, kwargs = self._dataset.call([0])
-                guarded(*args, **kwargs)
-            self.bounds, self._executor = guarded.bounds, guarded.executor
-            is_batched = batchable_fit(self._executor.network.whole, self._dataset, 0) is not None
-            args, kwargs = self._dataset.call([0, 0] if is_batched else [0])
-            self.judge = judge or judge_for(self.model(*args, **kwargs))
+            self._dataset.read_first()
+            with torch.no_grad():
+                if not bounds.regions:  # a text file's lines get their sites from the first call
+                    args, kwargs = self._dataset.call([0])
+                    guarded(*args, **kwargs)
+                self.bounds, self._executor = guarded.bounds, guarded.executor
+                is_batched = batchable_fit(self._executor.network.whole, self._dataset, 0) is not None
+                args, kwargs = self._dataset.call([0, 0] if is_batched else [0])
+                self.judge = judge or judge_for(self.model(*args, **kwargs))
+            self._dataset.read_rest()
             self.subject = self._subject()
             on_error.pop_all()
         self._routes = functools.cache(self._make_routes)

@@ -4,12 +4,13 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from rangetriton.errors import RangetritonError
 from rangetriton.faults import TARGETS
+
+if TYPE_CHECKING:
+    import torch
 
 BIT_GROUPS = ("sign+exponent", "sign", "exponent", "msb", "mantissa", "all")
 MOST_FLIPS = 10_000  # in one trial
@@ -52,8 +53,10 @@ class Faults:
             return f"{self.target} faults at bit-error rate {self.rate:g}"
         return f"{self.count} {self.target} fault{'s' if self.count > 1 else ''}"
 
-    def bits_of(self, dtype: torch.dtype) -> tuple[int, ...]:
+    def bits_of(self, dtype: "torch.dtype") -> tuple[int, ...]:
         """The chosen bits of a value in `dtype`. Bit 0 is the least significant."""
+        import torch
+
         sign = 8 * dtype.itemsize - 1
         if not isinstance(self.bits, str):
             if self.bits[-1] > sign:
@@ -89,6 +92,8 @@ def parts_of(faults: FaultModel) -> tuple[Faults, ...]:
 
 
 def whole_number(name: str, value: Any, least: int, most: int) -> int:
+    if isinstance(value, float) and value.is_integer():  # such as 1e5
+        value = int(value)
     if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
         raise RangetritonError(f"`{name}` must be a whole number from {least:,} to {most:,}, not {value!r}.")
     return operator.index(value)

@@ -72,7 +72,8 @@ class Cells(NamedTuple):
 
     def fill_(self, table: np.ndarray, values: np.ndarray) -> None:
         """Write `values`, which are [row, 1 or rule], to these cells of a [trial, rule] table."""
-        table[self.trials] = np.where(self.rules, values, table[self.trials])
+        rows, rules = self.rules.nonzero()
+        table[self.trials[rows], rules] = np.broadcast_to(values, self.rules.shape)[rows, rules]
 
 
 @dataclass

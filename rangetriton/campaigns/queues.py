@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rangetriton.campaigns.outcomes import Cells
 from rangetriton.campaigns.rows import Rows
 
 Key = tuple[int, int]  # a segment, and the rule to run it under
@@ -17,6 +18,10 @@ class Waiting(NamedTuple):
     trials: np.ndarray
     rules: np.ndarray  # bool [row, rule]
     rows: Rows
+
+    @property
+    def cells(self) -> Cells:
+        return Cells(self.trials, self.rules)
 
     def part(self, chosen: np.ndarray | slice) -> "Waiting":
         return Waiting(self.trials[chosen], self.rules[chosen], self.rows.part(chosen))

@@ -198,6 +198,9 @@ class CampaignResult(Mapping[str, Rates]):
         unfinished = "" if self.manifest.complete else ", unfinished"
         lines = [f"{self.label}, {self.trial_count:,} trials{unfinished}"]
         lines += [f"  {rule:<13} SDC {rates.sdc!s:<26} DUE {rates.due}" for rule, rates in self.items()]
+        healthy = self.healthy[self.rules[0]]
+        accuracy = "" if healthy.accuracy is None else f", accuracy {healthy.accuracy}"
+        lines.append(f"  without faults, under {self.rules[0]}: alarms {healthy.alarms}{accuracy}")
         return "\n".join(lines)
 
     @cached_property
@@ -221,9 +224,8 @@ class CampaignResult(Mapping[str, Rates]):
             values = rows["flips"].flatten().field(field)
             key = np.asarray(pc.index_in(values, pa.array(keys, values.type)), dtype=np.int64)
             owner = np.asarray(pc.list_parent_indices(rows["flips"]))
-            owner, key = np.divmod(
-                np.unique(owner * len(keys) + key), len(keys)
-            )  # a trial counts once per key
+            pairs = np.unique(owner * len(keys) + key)  # a trial counts once per key
+            owner, key = np.divmod(pairs, len(keys))
             np.add.at(counts, (key, cells_of(rows)[owner]), 1)
         alpha = self.manifest.alpha
         return {key: Rates.of(cells, alpha) for key, cells in zip(keys, counts, strict=True) if cells.any()}

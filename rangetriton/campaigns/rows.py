@@ -19,7 +19,7 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 def rows_holding(column: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Where each of `values` is in a column of distinct numbers."""
+    """Where each of `values` is in `column`, which holds it once."""
     order = np.argsort(column)
     return order[np.searchsorted(column, values, sorter=order)]
 

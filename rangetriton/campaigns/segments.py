@@ -63,13 +63,17 @@ class Cutter:
         last_read |= dict.fromkeys(outputs, len(body))
         segments, start, layers = [], 0, 0
         carried = live = self._inputs
+        cut: tuple[int, list[Node]] | None = None  # the best since the last layer, and what is live there
         for i, node in enumerate(body):
             live = [x for x in live if last_read.get(x, -1) >= i]
+            is_due = layers >= (1 if len(live) == 1 else _MOST_LAYERS)
+            is_best = cut is None or len(live) <= len(cut[1])
+            if is_due and is_best and all(is_per_sample(_value(x), self._batch) for x in live):
+                cut = i, live
             if "row" in node.meta:
-                is_due = layers >= (1 if len(live) == 1 else _MOST_LAYERS)
-                if is_due and all(is_per_sample(_value(x), self._batch) for x in live):
-                    segments.append(self._segment(carried, body[start:i], live))
-                    carried, start, layers = live, i, 0
+                if cut is not None:
+                    segments.append(self._segment(carried, body[start : cut[0]], cut[1]))
+                    (start, carried), layers, cut = cut, 0, None
                 layers += 1
             live = [*live, node]
         return [*segments, self._segment(carried, body[start:], outputs)]

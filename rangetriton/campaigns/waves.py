@@ -1,9 +1,9 @@
 """Run many trials through the segments, computing only what their faults can change.
 
-A trial joins at the first segment that it needs whole, with its sample's fault-free tensors. One run stands
-for all rules until it raises an alarm. Then the other rules redo that segment, and those that end it with
-equal tensors go on together. After its last flip, a run ends as soon as its tensors are the fault-free ones
-again, or its outcome is certain.
+A trial joins at the first segment that it needs whole, with its sample's fault-free tensors. Without an alarm
+all rules compute the same, so one run stands for all. After an alarm the other rules redo that segment, and
+those that end it with equal tensors go on as one. After its last flip, a run ends as soon as its tensors are
+the fault-free ones again, or its outcome is certain.
 """
 
 from collections.abc import Sequence
@@ -51,116 +51,104 @@ class _Runner:
         self.cohort, self.stages, self.baseline, self.rules = cohort, cohort.stages, cohort.baseline, rules
         self.outcomes = Outcomes.harmless(cohort.trials, len(rules), cohort.baseline.classes)
         self.queues = Queues(self.stages.capacity, self.stages.budget.waiting)
+        self.only = np.eye(len(rules), dtype=bool)  # `only[rule]` selects that rule
         self.each_rule = len(rules)  # in place of a rule in a queue's key: every rule runs by itself
         # For progress: the segments that trials have run, and those that later waves may.
         self.tick, self.spent, self.unstarted = tick, 0, int((cohort.end - cohort.first).sum())
 
     def run(self, trials: np.ndarray, damaged: dict[str, Tensor], notes: list[Note]) -> None:
         """One wave: trials that share their weights."""
-        cohort, every_rule = self.cohort, np.ones((len(trials), len(self.rules)), bool)
         self.fixed, self.doubtful = self.stages.fixed(self.baseline.shared, damaged), list[Cells]()
-        self.cones = Cones(cohort, self.fixed)
+        self.cones = Cones(self.cohort, self.fixed)
         entry = self.cones.follow(trials)
-        record(self.outcomes, Cells(trials, every_rule), notes + self.cones.notes)
-        healthy = [Rows(tensors, cohort.trials.row[trials]) for tensors in self.baseline.tensors]
-        for segment in np.setdiff1d(entry, cohort.end).tolist():
-            self.queues.join(
-                (segment, 0), Waiting(trials, every_rule, healthy[segment]).part(entry == segment)
-            )
-        self.unstarted -= int((cohort.end - cohort.first[trials]).sum())
+        cells = Cells(trials, np.ones((len(trials), len(self.rules)), bool))
+        record(self.outcomes, cells, notes + self.cones.notes)
+        for segment in np.setdiff1d(entry, self.cohort.end).tolist():
+            own = cells.part(entry == segment)
+            self.queues.join((segment, 0), Waiting(*own, self.cohort.healthy(segment, own.trials)))
+        self.unstarted -= int((self.cohort.end - self.cohort.first[trials]).sum())
         while self.queues:
-            (segment, rule), parts = self.queues.take()
-            batch = self._batch(segment, rule, parts)
-            runs = (
-                self._run_each(segment, batch)
-                if rule == self.each_rule
-                else [self._run(segment, rule, batch)]
-            )
-            for run in runs:
-                self._pass_on(segment + 1, run)
-            self.spent += len(batch.trials)
+            self._step()
             self.tick(self.spent / (self.spent + self.queues.segments_ahead + self.unstarted))
         if self.doubtful:
             doubtful = Cells(*map(np.concatenate, zip(*self.doubtful, strict=True)))
-            controls.judge_again(cohort, doubtful, self.rules, self.fixed, self.outcomes)
+            controls.judge_again(self.cohort, doubtful, self.rules, self.fixed, self.outcomes)
 
-    def _batch(self, segment: int, rule: int, parts: list[Waiting]) -> Waiting:
-        trials = np.concatenate([part.trials for part in parts])
-        boxes = self.cones.boxes_of(segment, trials) if rule == 0 else []
-        given = gather([part.rows for part in parts], self.stages.padded(segment, len(trials)), bool(boxes))
+    def _step(self) -> None:
+        (segment, rule), parts = self.queues.take()
+        batch = self._batch(segment, parts, is_entering=rule == 0)
+        self.spent += len(batch.trials)
+        if rule == self.each_rule:
+            self._run_each(segment, batch)
+        else:
+            self._pass_on(segment, *self._run(segment, rule, batch))
+
+    def _batch(self, segment: int, parts: list[Waiting], is_entering: bool = False) -> Waiting:
+        """The rows in tensors of a size to run, with the boxes of trials that leave their cones here."""
+        cells = Cells(*map(np.concatenate, zip(*(part.cells for part in parts), strict=True)))
+        boxes = self.cones.boxes_of(segment, cells.trials) if is_entering else []
+        size = self.stages.padded(segment, len(cells.trials))
+        given = gather([part.rows for part in parts], size, copy=bool(boxes))
         for each, rows in boxes:
             each.paste_(self.stages.layouts[segment][0].unpack(given[0]), rows)
-        return Waiting(
-            trials, np.concatenate([part.rules for part in parts]), Rows(given, np.arange(len(trials)))
-        )
+        return Waiting(*cells, Rows(given, np.arange(len(cells.trials))))
 
-    def _run(self, segment: int, rule: int, batch: Waiting) -> Waiting:
-        """Run a padded batch, and record what it finds. The result holds the rules that must go on."""
-        cohort, (trials, rules, given) = self.cohort, batch
-        step = self.stages.execute(
-            segment, self.rules[rule], self.fixed, given.tensors, cohort.hits(segment, trials)
-        )
-        results, healthy = (
-            Rows(step.tensors, given.picks),
-            Rows(self.baseline.tensors[segment + 1], cohort.trials.row[trials]),
-        )
-        since, is_final = segment - cohort.last[trials], segment == cohort.end - 1
-        recent = np.flatnonzero(
-            cohort.is_quiet[trials] & (since >= 0) & (since < _SEGMENTS_TO_VANISH) & (not is_final)
-        )
-        unchanged = results.part(recent).equal(healthy.part(recent))
+    def _run(self, segment: int, rule: int, batch: Waiting) -> tuple[Waiting, np.ndarray]:
+        """Record what a batch finds. Return its results with the rules that go on, and which rows alarmed."""
+        cohort, trials = self.cohort, batch.trials
+        hits = cohort.hits(segment, trials)
+        step = self.stages.execute(segment, self.rules[rule], self.fixed, batch.rows.tensors, hits)
+        results, healthy = Rows(step.tensors, batch.rows.picks), cohort.healthy(segment + 1, trials)
+        since_last_flip, is_final = segment - cohort.last[trials], segment == cohort.end - 1
+        is_recent = (since_last_flip >= 0) & (since_last_flip < _SEGMENTS_TO_VANISH) & (not is_final)
+        recent = np.flatnonzero(is_recent & cohort.is_quiet[trials])
+        is_healthy = results.part(recent).equal(healthy.part(recent))
         # The step's one long wait for the device.
-        news = torch.cat([step.found[:, : len(trials)].flatten(), unchanged]).cpu().numpy()
+        news = torch.cat([step.found[:, : len(trials)].flatten(), is_healthy]).cpu().numpy()
         non_finite, first_site, vanished = np.split(news, [len(trials), 2 * len(trials)])
-        record(self.outcomes, Cells(trials, rules), step.notes)
+        record(self.outcomes, batch.cells, step.notes)
 
-        parting = rules & (first_site >= 0)[:, None] & (np.arange(len(self.rules)) != rule)
-        if len(rows := np.flatnonzero(parting.any(1))):
-            again = Rows(given.part(rows).read(), np.arange(len(rows)))
-            self.queues.add((segment, self.each_rule), Waiting(trials[rows], parting[rows], again))
-        rules = rules & ~parting
+        rules = self._fork(segment, rule, batch, first_site >= 0)
         self.outcomes.add_findings(Cells(trials, rules), non_finite, first_site)
         flags = self.outcomes.flags[trials]
         if is_final:
-            self._judge(Waiting(trials, rules & (flags & NON_FINITE == 0), results), healthy)
-        going_on = rules & ((flags != OUT_OF_BOUNDS | NON_FINITE) | (since < 0)[:, None]) & (not is_final)
-        going_on[recent[vanished > 0]] = False
-        return Waiting(trials, going_on, results)
+            self._judge(Waiting(trials, rules & (flags & NON_FINITE == 0), results))
+        is_over = is_final | (flags == OUT_OF_BOUNDS | NON_FINITE) & (since_last_flip >= 0)[:, None]
+        is_over[recent[vanished > 0]] = True
+        return Waiting(trials, rules & ~is_over, results), first_site >= 0
 
-    def _run_each(self, segment: int, batch: Waiting) -> list[Waiting]:
+    def _fork(self, segment: int, rule: int, batch: Waiting, alarmed: np.ndarray) -> np.ndarray:
+        """Have the other rules redo the rows that alarmed. Return the rules that each row keeps."""
+        others = batch.rules & alarmed[:, None] & ~self.only[rule]
+        if len(rows := np.flatnonzero(others.any(1))):
+            given = Rows(batch.rows.part(rows).read(), np.arange(len(rows)))
+            self.queues.add((segment, self.each_rule), Waiting(batch.trials[rows], others[rows], given))
+        return batch.rules & ~others
+
+    def _run_each(self, segment: int, batch: Waiting) -> None:
         runs = []
-        for rule in np.flatnonzero(batch.rules.any(0)):
-            own = batch.part(batch.rules[:, rule])
-            given = Rows(
-                gather([own.rows], self.stages.padded(segment, len(own.trials))), np.arange(len(own.trials))
-            )
-            runs.append(
-                self._run(
-                    segment,
-                    rule,
-                    Waiting(own.trials, own.rules & (np.arange(len(self.rules)) == rule), given),
-                )
-            )
-        _merge_equal_(runs)
-        return runs
+        for rule in np.flatnonzero(batch.rules.any(0)).tolist():
+            own = batch._replace(rules=batch.rules & self.only[rule]).part(batch.rules[:, rule])
+            runs.append(self._run(segment, rule, self._batch(segment, [own])))
+        _merge_equal_([run for run, _ in runs])
+        for run in runs:
+            self._pass_on(segment, *run)
 
-    def _pass_on(self, segment: int, run: Waiting) -> None:
-        leader = np.where(run.rules.any(1), run.rules.argmax(1), -1)
-        for rule in set(leader.tolist()) - {-1}:
-            self.queues.add((segment, rule), run.part(leader == rule))
+    def _pass_on(self, segment: int, run: Waiting, alarmed: np.ndarray) -> None:
+        # A run that will hardly alarm again is the same under any rule, so it fills the first rule's batches.
+        is_calm = ~alarmed & (segment >= self.cohort.last[run.trials])
+        under = np.where(run.rules.any(1), np.where(is_calm, 0, run.rules.argmax(1)), -1)
+        for rule in np.setdiff1d(under, -1).tolist():
+            self.queues.add((segment + 1, rule), run.part(under == rule))
 
-    def _judge(self, run: Waiting, healthy: Rows) -> None:
-        if len(rows := np.flatnonzero(run.rules.any(1))):
-            cells, outputs = (
-                Cells(run.trials[rows], run.rules[rows]),
-                (run.rows.part(rows), healthy.part(rows)),
-            )
-            wrong = self.outcomes.judge(
-                cells, self.stages.judge, *(self.stages.output(x.read()) for x in outputs)
-            )
-            if wrong.any():
-                is_near = controls.within_rounding(self.stages, *(x.part(wrong).read() for x in outputs))
-                self.doubtful.append(cells.part(wrong).part(is_near))
+    def _judge(self, run: Waiting) -> None:
+        run = run.part(run.rules.any(1))
+        if len(run.trials):
+            pair = run.rows, self.cohort.healthy(self.cohort.end, run.trials)
+            outputs = (self.stages.output(rows.read()) for rows in pair)
+            if (wrong := self.outcomes.judge(run.cells, self.stages.judge, *outputs)).any():
+                is_near = controls.within_rounding(self.stages, *(rows.part(wrong).read() for rows in pair))
+                self.doubtful.append(run.cells.part(wrong).part(is_near))
 
 
 def _merge_equal_(runs: list[Waiting]) -> None:

@@ -138,3 +138,21 @@ def test_a_gpu_draws_the_same_flips_and_agrees_with_eager():
     comparison = rt.compare(prepared(Branches)[0].cuda(), images, bounds, FAULTS[2], rt.RULES, 500)
     assert all(comparison.compiled.flips(trial) == on_cpu.flips(trial) for trial in range(0, 500, 50))
     assert not comparison.unexplained
+
+
+def test_rules_that_repair_alike_go_on_as_one(monkeypatch):
+    experiment, *subject = experiment_on(Branches)
+    rows, execute = [], staging.Stages.execute
+
+    def counted(self, segment, rule, fixed, given, hits):
+        rows.extend([segment] * len(given[0]))
+        return execute(self, segment, rule, fixed, given, hits)
+
+    monkeypatch.setattr(staging.Stages, "execute", counted)
+    faults, in_last_segment = [Faults("neuron", bits="msb", layers="stem")], []
+    for rules in (["monitor", "clipper"], ["monitor", "clipper", "backflip"]):
+        rows.clear()
+        (result,) = experiment.run(faults, rules, 100)
+        in_last_segment.append(rows.count(max(rows)))
+    assert result["backflip"].oob.count > 20 and in_last_segment[0] == in_last_segment[1]
+    assert_as_full_passes(result, *subject)
