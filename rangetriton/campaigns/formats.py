@@ -53,6 +53,9 @@ TRIAL_SCHEMA = pa.schema(
     ]
 )
 
+# Parquet would try a dictionary for every column, which doubles the time to write.
+REPETITIVE = ["rule", "outcome", "first_site", "flips.list.element.target", "flips.list.element.layer"]
+
 HEALTHY_SCHEMA = pa.schema(
     [
         ("sample", pa.int64()),

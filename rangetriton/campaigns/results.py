@@ -33,6 +33,7 @@ class CampaignResult(Mapping[str, Rates]):
         self.manifest = manifest
         self.samples = samples  # the healthy run: a row per sample and rule
         self._source = trials
+        self._counts_by: dict[str, np.ndarray] = {}
         self.folder: Path | None = None  # set where the result is read from one
 
     @property
@@ -219,16 +220,23 @@ class CampaignResult(Mapping[str, Rates]):
             yield rows.take(np.arange(position, len(rows), len(self)))
 
     def _grouped(self, rule: str, field: str, keys: tuple[Any, ...]) -> dict[Any, Rates]:
-        counts = np.zeros((len(keys), CELLS), np.int64)
-        for rows in self._rows_of(rule, [*_COUNTED, "flips"]):
+        position = self.rule_position(rule)
+        if field not in self._counts_by:
+            self._counts_by[field] = self._count_by(field, keys)
+        counts = zip(keys, self._counts_by[field][:, position], strict=True)
+        return {key: Rates.of(cells, self.manifest.alpha) for key, cells in counts if cells.any()}
+
+    def _count_by(self, field: str, keys: tuple[Any, ...]) -> np.ndarray:
+        """[key, rule, cell]: the trials that have a flip with that key in `field`."""
+        counts = np.zeros((len(keys), len(self) * CELLS), np.int64)
+        for rows in self.scan([*_COUNTED, "flips"]):
             values = rows["flips"].flatten().field(field)
             key = np.asarray(pc.index_in(values, pa.array(keys, values.type)), dtype=np.int64)
-            owner = np.asarray(pc.list_parent_indices(rows["flips"]))
-            pairs = np.unique(owner * len(keys) + key)  # a trial counts once per key
-            owner, key = np.divmod(pairs, len(keys))
-            np.add.at(counts, (key, cells_of(rows)[owner]), 1)
-        alpha = self.manifest.alpha
-        return {key: Rates.of(cells, alpha) for key, cells in zip(keys, counts, strict=True) if cells.any()}
+            has_key = np.zeros((len(keys), len(rows)), bool)  # a trial counts once for each key
+            has_key[key, np.asarray(pc.list_parent_indices(rows["flips"]))] = True
+            key, row = has_key.nonzero()
+            np.add.at(counts, (key, self._rule_cells(rows)[row]), 1)
+        return counts.reshape(len(keys), len(self), CELLS)
 
 
 class _MissingRule(RangetritonError, KeyError):
@@ -249,7 +257,9 @@ def write_campaign(
         pq.write_table(samples, draft)
     with (
         formats.replacing(folder / formats.TRIALS) as draft,
-        pq.ParquetWriter(draft, formats.TRIAL_SCHEMA, compression="zstd") as writer,
+        pq.ParquetWriter(
+            draft, formats.TRIAL_SCHEMA, compression="zstd", use_dictionary=formats.REPETITIVE
+        ) as writer,
     ):
         for rows in trials:
             writer.write_batch(rows)

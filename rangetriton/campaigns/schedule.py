@@ -27,7 +27,7 @@ Progress = Callable[[str, int, int], object]
 # Trials are planned a round at a time, and each round costs up to one healthy run of every sample.
 _TRIALS_PER_ROUND = 1 << 16
 _TRIALS_PER_SAMPLE = 16
-_FLIPS_PER_MERGE = 1 << 14
+_TRIALS_PER_MERGE = 1 << 14  # of up to four flips
 
 
 class Schedule:
@@ -63,10 +63,8 @@ class Schedule:
         """Run every sample without faults and, while its tensors are at hand, its trials before `stop`."""
         trials, known = np.arange(stop), self.worker.answers
         if known is None:
-            choices, samples = (
-                first_choices(self.settings.seed, trials, self.samples),
-                np.arange(self.samples),
-            )
+            choices = first_choices(self.settings.seed, trials, self.samples)
+            samples = np.arange(self.samples)
         else:
             choices = samples_of(self.settings.seed, trials, known.eligible)
             samples = np.unique(choices)
@@ -173,9 +171,12 @@ class Schedule:
         for store in (self.stores[i] for i in self._active):
             met = stopping.goal_met(self.settings, self._sdc_rates(store, trials))
             if met or is_last:
-                window = max(1, int(_FLIPS_PER_MERGE * 4 / max(4, self.worker.flips_per_trial)))
-                store.finish(trials, window, met, time.perf_counter() - started)
+                store.finish(trials, self._window(), met, time.perf_counter() - started)
         return [i for i in self._active if not self.stores[i].manifest.complete]
+
+    def _window(self) -> int:
+        """The trials to merge at a time. Each window reads its whole round, so it grows as rounds do."""
+        return max(1, int(max(_TRIALS_PER_MERGE, self.samples) * 4 / max(4, self.worker.flips_per_trial)))
 
     def _sdc_rates(self, store: Store, trials: int) -> Iterator[Estimate]:
         counts = dict.fromkeys(self.settings.rules, 0)

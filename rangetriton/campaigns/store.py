@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -42,16 +43,15 @@ class Store:
         if stored is not None and stored.complete:
             self.manifest = stored
             return
-        try:
+        with self._writing():
             self._parts.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
+            try:
+                self._lock.acquire()
+            except filelock.Timeout:
+                raise RangetritonError(f"Another campaign is running in {folder}.") from None
             for piece in self._pieces("healthy", 0, np.inf) if stored is None else ():
                 piece.unlink()
             formats.write_document(folder / formats.MANIFEST, "campaign", manifest.to_dict())
-        except filelock.Timeout:
-            raise RangetritonError(f"Another campaign is running in {folder}.") from None
-        except OSError as error:
-            raise RangetritonError(f"Cannot write to {folder} ({error}). Choose another folder.") from None
 
     def _stored(self) -> Manifest | None:
         """The manifest to go on from. Another campaign that never finished a trial leaves nothing to lose."""
@@ -100,7 +100,8 @@ class Store:
                 yield from rows.sort_by("trial").combine_chunks().to_batches()
 
         finished = replace(self.manifest, complete=True, goal_met=goal_met, seconds=seconds)
-        write_campaign(self.folder, finished, self.healthy(), in_order())
+        with self._writing():
+            write_campaign(self.folder, finished, self.healthy(), in_order())
         self.manifest = finished
         self.close()
         shutil.rmtree(self._parts)
@@ -108,10 +109,18 @@ class Store:
     def _add(self, kind: str, key: str, rows: pa.Table) -> None:
         if len(rows):
             span = pc.min_max(rows[key]).as_py()
-            with formats.replacing(
-                self._parts / f"{kind}-{span['min']:011}-{span['max']:011}.parquet"
-            ) as draft:
-                pq.write_table(rows, draft)
+            path = self._parts / f"{kind}-{span['min']:011}-{span['max']:011}.parquet"
+            with self._writing(), formats.replacing(path) as draft:
+                pq.write_table(rows, draft, use_dictionary=formats.REPETITIVE)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RangetritonError(
+                f"Cannot write to {self.folder} ({error}). Make room there, or choose another folder."
+            ) from None
 
     def _pieces(self, kind: str, start: int, stop: float) -> list[Path]:
         spans = {path: path.stem.split("-")[1:] for path in self._parts.glob(f"{kind}-*.parquet")}

@@ -41,7 +41,7 @@ def test_crops_give_the_maps_of_full_passes(monkeypatch, size, engine):
     ]
     with Experiment(model, images, bounds, judge=drift, batch_size=4) as experiment:
         results = experiment.run(faults, ["clipper", "fmap_avg"], 120, engine=engine)
-    assert len(grown) > 100 and max(grown)[0] == 4 and sum(boxes > 1 for _, boxes in grown) > 40
+    assert len(grown) > 100 and max(grown)[0] == 5 and sum(boxes > 1 for _, boxes in grown) > 40
     module = rt.protect(model, bounds)
     with torch.no_grad():
         fault_free = model(images)

@@ -1,4 +1,6 @@
 import copy
+import errno
+import os
 import re
 import shutil
 import weakref
@@ -19,7 +21,7 @@ def _small_units(monkeypatch):
     monkeypatch.setattr(units.Worker, "trials_per_unit", lambda self, sample: 10)
     monkeypatch.setattr(schedule, "_TRIALS_PER_ROUND", 50)
     monkeypatch.setattr(schedule, "_TRIALS_PER_SAMPLE", 1)
-    monkeypatch.setattr(schedule, "_FLIPS_PER_MERGE", 32)
+    monkeypatch.setattr(schedule, "_TRIALS_PER_MERGE", 32)
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +120,21 @@ def test_a_folder_in_use_or_with_a_strangers_table_is_refused(experiment, tmp_pa
     (tmp_path / "trials.parquet").write_text("someone's data")
     with pytest.raises(RangetritonError, match="belongs to no campaign"):
         experiment.carry_out(settings, tmp_path, [""], None)
+
+
+def test_a_full_disk_is_named_and_the_campaign_resumes(labelled, tmp_path, monkeypatch):
+    def fill_up(stage, done, total):
+        def refuse(descriptor):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+        if stage == "trials" and done > 25:
+            full.setattr(os, "fsync", refuse)
+
+    with monkeypatch.context() as full, pytest.raises(RangetritonError, match=r"No space left.*Make room"):
+        labelled.run(FAULTS, trials=40, out=tmp_path, progress=fill_up)
+    assert labelled.run(FAULTS, trials=40, out=tmp_path)[0].trials.equals(
+        labelled.run(FAULTS, trials=40)[0].trials
+    )
 
 
 def test_each_campaign_stops_at_its_own_goal(experiment):
