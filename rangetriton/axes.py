@@ -54,6 +54,11 @@ def _unfolded(axes: Axes) -> tuple[int, int | None]:
     return sample + (fold == "inner"), channel
 
 
+def in_memory_order(x: Tensor) -> Tensor:
+    """`x` with its axes permuted so that a dense tensor is contiguous."""
+    return x if x.is_contiguous() else x.permute(sorted(range(x.ndim), key=x.stride, reverse=True))
+
+
 def sample_shape(shape: tuple[int, ...], axes: Axes, batch: int) -> tuple[int, ...]:
     """The shape that a neuron flip's index refers to: one sample's share of a tensor."""
     if axes.sample is None:

@@ -2,10 +2,12 @@
 
 import operator
 from dataclasses import dataclass
-
-import torch
+from typing import TYPE_CHECKING
 
 from rangetriton.errors import RangetritonError
+
+if TYPE_CHECKING:  # reading stored results needs no torch
+    import torch
 
 TARGETS = ("weight", "neuron")
 
@@ -38,7 +40,7 @@ class Flip:
         except TypeError:
             raise RangetritonError(f"A flip's index, bit, sample and call are integers: {self}.") from None
 
-    def mask(self, shape: tuple[int, ...], dtype: torch.dtype) -> int:
+    def mask(self, shape: tuple[int, ...], dtype: "torch.dtype") -> int:
         """The XOR mask as a signed integer, if the flip fits a tensor of this shape and dtype."""
         where = f"the {'weight' if self.target == 'weight' else 'output'} of {self.layer!r}"
         if len(self.index) != len(shape) or not all(

@@ -27,40 +27,53 @@ def detect(x: Tensor, limits: Tensor, entered: Tensor | None = None) -> Tensor:
     """The int32 flags of each sample. `entered` is the input of the operation that made `x`."""
     if x.numel() == 0:
         return x.new_zeros(x.shape[0], dtype=torch.int32)
-    smallest, largest = _extremes(x, per_channel=limits.shape[1] > 1)
-    inside = ((smallest >= limits[0]) & (largest <= limits[1])).all(1)
-    finite = _is_finite(smallest, largest)
+    smallest, largest = extremes(x, per_channel=limits.shape[1] > 1)
+    inside, finite = _are_inside(smallest, largest, limits), _are_finite(smallest, largest)
     if entered is not None:
-        finite = finite & _is_finite(*_extremes(entered, per_channel=False))
+        finite = finite & _are_finite(*extremes(entered, per_channel=False))
     return (torch.where(inside, 0, OUT_OF_BOUNDS) + torch.where(finite, 0, NON_FINITE)).to(torch.int32)
 
 
-def _extremes(x: Tensor, per_channel: bool) -> tuple[Tensor, Tensor]:
+def is_inside(x: Tensor, limits: Tensor) -> Tensor:
+    """Whether each sample's values are all within `limits`."""
+    return _are_inside(*extremes(x, per_channel=limits.shape[1] > 1), limits)
+
+
+def extremes(x: Tensor, per_channel: bool) -> tuple[Tensor, Tensor]:
     """[sample, 1 or channels] minima and maxima; NaN wherever there is one."""
     x = x.unsqueeze(-1) if per_channel else x.unsqueeze(1)
     axes = list(range(2, x.ndim))
-    return _widen(x.amin(axes)), _widen(x.amax(axes))
+    return widened(x.amin(axes)), widened(x.amax(axes))
 
 
-def _is_finite(smallest: Tensor, largest: Tensor) -> Tensor:
+def _are_inside(smallest: Tensor, largest: Tensor, limits: Tensor) -> Tensor:
+    return ((smallest >= limits[0]) & (largest <= limits[1])).all(1)
+
+
+def _are_finite(smallest: Tensor, largest: Tensor) -> Tensor:
     return ((smallest > -torch.inf) & (largest < torch.inf)).all(1)
 
 
-def _widen(x: Tensor) -> Tensor:
-    return x if x.dtype == torch.float64 else x.float()
+def widened(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.float64 else _cast(x, torch.float32)
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """An export would record two operators for a cast that does nothing."""
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 def restrict(x: Tensor, limits: Tensor, rule: str) -> Tensor:
     """`x` with every value outside `limits` replaced as `rule` says."""
     if rule == "monitor" or x.numel() == 0:
         return x
-    value = _widen(x)
-    low, high = limits.to(value.dtype).reshape(2, 1, -1, *[1] * (x.ndim - 2))
+    value = widened(x)
+    low, high = _cast(limits, value.dtype).reshape(2, 1, -1, *[1] * (x.ndim - 2))
     inside = (value >= low) & (value <= high)
     if rule == "clipper":
         return torch.where(inside, x, 0.0)
     if rule == "fmap_avg":
-        return torch.where(inside, x, _mean_of_healthy_maps(value, inside).to(x.dtype))
+        return torch.where(inside, x, _cast(_mean_of_healthy_maps(value, inside), x.dtype))
     above, below = high, low
     if rule == "backflip":
         above, below = _backflip(value, low, high, 2.0**8 if x.dtype == torch.float16 else 2.0**64)
@@ -68,7 +81,7 @@ def restrict(x: Tensor, limits: Tensor, rule: str) -> Tensor:
         above = _rescale(value, low, high)
     nearest_zero = torch.where(low > 0, low, torch.where(high < 0, high, 0.0))
     replacement = torch.where(value > high, above, torch.where(value < low, below, nearest_zero))
-    return torch.where(inside, x, replacement.to(x.dtype))
+    return torch.where(inside, x, _cast(replacement, x.dtype))
 
 
 def _backflip(value: Tensor, low: Tensor, high: Tensor, jump: float) -> tuple[Tensor, Tensor]:

@@ -38,6 +38,7 @@ def save(bounds: Bounds, path: str | os.PathLike[str]) -> None:
     target = Path(path).resolve()
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
+        target.parent.mkdir(parents=True, exist_ok=True)
         draft.write_text(json.dumps(document, indent=1, allow_nan=False) + "\n", encoding="utf-8")
         draft.replace(target)
     except OSError as error:

@@ -12,7 +12,8 @@ from rangetriton import trees
 from rangetriton.errors import RangetritonError
 from rangetriton.graph.copies import owned_copy
 from rangetriton.runtime import tracing
-from rangetriton.runtime.executor import Call, Executor
+from rangetriton.runtime.calls import Call
+from rangetriton.runtime.executor import Executor
 from rangetriton.runtime.status import Status
 
 _LARGEST_BATCH = 2**12  # libraries for GPUs set limits of their own above this

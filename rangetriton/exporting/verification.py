@@ -35,22 +35,31 @@ def verify(subject: Subject, run: Runner) -> bool:
     rounding = _rounding(subject)
     restricted = False
     for probe, inputs in _probes(subject):
-        expected = [_oracle(subject, inputs, subject.rule, nudge) for nudge in (0, rounding, -rounding)]
+        exact = _oracle(subject, inputs, subject.rule)
         actual = [x.cpu() for x in run([x.clone() for x in inputs])]
-        difference = _difference(actual, expected, rounding)
-        if not difference and _is_unprotected(
-            actual, expected, _oracle(subject, inputs, "monitor"), rounding
+        if _difference(actual, [exact], rounding) and (
+            difference := _unexplained(subject, inputs, actual, exact, rounding)
         ):
-            difference = "its outputs are the unprotected model's"
-        if difference:
             hint = "Pass dynamic_batch=False." if probe == _LONE_SAMPLE else "Try another format or dtype."
             raise RangetritonError(
                 f"Nothing was written: on {probe}, the export differs from the protected module "
                 f"({difference}). {hint}"
             )
-        status = Status(*expected[0][-3:])
+        status = Status(*exact[-3:])
         restricted |= bool((status.out_of_bounds & ~status.non_finite).any())
     return restricted
+
+
+def _unexplained(
+    subject: Subject, inputs: list[Tensor], actual: list[Tensor], exact: list[Tensor], rounding: float
+) -> str | None:
+    """How `actual` differs from `exact` by more than rounding explains, if it does."""
+    expected = [exact, *(_oracle(subject, inputs, subject.rule, nudge) for nudge in (rounding, -rounding))]
+    if difference := _difference(actual, expected, rounding):
+        return difference
+    if _is_unprotected(actual, expected, _oracle(subject, inputs, "monitor"), rounding):
+        return "its outputs are the unprotected model's"
+    return None
 
 
 def _oracle(subject: Subject, inputs: list[Tensor], rule: str, nudge: float = 0) -> list[Tensor]:
@@ -116,7 +125,7 @@ def _difference(actual: list[Tensor], expected: list[list[Tensor]], rounding: fl
         if not _is_among(x.isfinite(), [y.isfinite() for y in (exact, *others)]):
             return f"output {index} is NaN or Inf in other places"
         error = _distance(x, exact)
-        if error > 4 * (rounding + max(_distance(other, exact) for other in others)):
+        if error > 4 * (rounding + max((_distance(other, exact) for other in others), default=0)):
             return f"output {index} is off by {error:.1e} of its size"
     return None
 

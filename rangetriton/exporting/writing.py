@@ -15,7 +15,7 @@ from rangetriton.exporting.pt2 import write_archive, write_package
 from rangetriton.exporting.standalone import Subject
 from rangetriton.exporting.verification import Runner, verify, with_scaled_bounds
 from rangetriton.graph.capture import TRACING, quiet
-from rangetriton.runtime.executor import Call
+from rangetriton.runtime.calls import Call
 from rangetriton.runtime.protected import Protected
 
 Writer = Callable[[Subject, Path, str], Runner]
@@ -49,6 +49,8 @@ def export(
         raise RangetritonError(
             f"export takes the result of compile() or protect(), not {type(protected).__name__}."
         )
+    if not isinstance(path, str | os.PathLike) or not (args or kwargs):
+        raise RangetritonError("Pass the file's name, then an example call: export(protected, path, images).")
     path = Path(path)
     format = _format_for(path, format)
     example = Call.of(protected, args, kwargs)

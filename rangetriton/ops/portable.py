@@ -1,5 +1,6 @@
 """A chain in plain PyTorch, step by step. It is what the fused kernels must equal."""
 
+import sys
 from collections.abc import Callable
 
 import torch
@@ -7,8 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rangetriton import reference
+from rangetriton.axes import in_memory_order
 from rangetriton.kernels.operands import Layer, NeuronFlips, Pool, Site, Tail, Window
 
+_LARGEST = sys.float_info.max
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
     "relu": F.relu,
@@ -73,12 +76,29 @@ def _activate(x: Tensor, tail: Tail) -> Tensor:
 def _guard(x: Tensor, entered: Tensor | None, site: Site | None) -> Tensor:
     if site is None:
         return x
-    found = reference.detect(x, site.limits, entered)
-    site.flags.bitwise_or_(found)
-    return x if is_known_healthy(found) else reference.restrict(x, site.limits, site.rule)
+    found, result = guard(x, entered, site.limits, site.rule)
+    if found is not None:
+        site.flags.bitwise_or_(found)
+    return result
 
 
-def is_known_healthy(flags: Tensor) -> bool:
-    """Looking is free on the CPU. On a GPU it would stall the host, and a trace would keep the answer."""
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or type(flags) is not Tensor
-    return flags.is_cpu and not is_traced and not flags.any()
+def guard(x: Tensor, entered: Tensor | None, limits: Tensor, rule: str) -> tuple[Tensor | None, Tensor]:
+    """Each sample's flags, or None where all are known to be healthy, and `x` under the rule."""
+    may_look = _is_free_to_look_at(x)
+    if may_look and limits.shape[1] == 1:
+        (low,), (high,) = limits.tolist()
+        if _is_within(x, low, high) and (entered is None or _is_within(entered, -_LARGEST, _LARGEST)):
+            return None, x
+    found = reference.detect(x, limits, entered)
+    return found, x if may_look and not found.any() else reference.restrict(x, limits, rule)
+
+
+def _is_free_to_look_at(x: Tensor) -> bool:
+    """On a GPU, reading a value would stall the host, and a trace would keep the answer."""
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor
+    return x.is_cpu and not is_traced and x.numel() > 0
+
+
+def _is_within(x: Tensor, low: float, high: float) -> bool:
+    smallest, largest = in_memory_order(x).aminmax()
+    return low <= smallest.item() and largest.item() <= high

@@ -1,4 +1,6 @@
-"""In-place operators for work that is almost never needed, and that Inductor would do on every call."""
+"""In-place operators that almost always return at once. Inductor would do their work on every call."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,7 +10,20 @@ from rangetriton.axes import Axes, to_maps
 from rangetriton.rules import NON_FINITE, OUT_OF_BOUNDS
 
 
-@torch.library.custom_op("rangetriton::flip_", mutates_args=("x",))
+def _in_place(*mutated: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Like `torch.library.custom_op`, without its autograd wrappers, which cost three quarters of a call."""
+
+    def register(function: Callable[..., None]) -> Callable[..., None]:
+        name = f"rangetriton::{function.__name__}"
+        torch.library.define(name, torch.library.infer_schema(function, mutates_args=mutated))
+        torch.library.impl(name, "default", function)
+        torch.library.register_fake(name, lambda *args: None)
+        return getattr(torch.ops.rangetriton, function.__name__).default
+
+    return register
+
+
+@_in_place("x")
 def flip_(
     x: Tensor, starts: Tensor, entries: Tensor, sample: int | None, channel: int | None, fold: str
 ) -> None:
@@ -18,31 +33,33 @@ def flip_(
         reference.flip_neurons_(to_maps(x, Axes(sample, channel, fold), len(starts) - 1), entries[first:last])
 
 
-@torch.library.custom_op("rangetriton::screen_", mutates_args=("x", "flags"))
-def screen_(
+@_in_place("x", "flags")
+def repair_(
     x: Tensor,
     flags: Tensor,
+    smallest: Tensor,
+    largest: Tensor,
     limits: Tensor,
+    row: int,
     rule: str,
     is_marked: bool,
     sample: int | None,
     channel: int | None,
     fold: str,
 ) -> None:
-    """Detect and restrict, after one look at the extremes of the whole tensor.
+    """Detect and restrict at the site with this `row` of flags, unless the extremes are within its bounds.
 
     If `is_marked`, `x` comes from ReLU and holds -Inf, in place of 0, where ReLU's input did.
     """
-    if x.numel() == 0:
-        return
-    smallest, largest = x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).aminmax()
     lows, highs = limits.tolist()
-    if max(lows) <= smallest.item() and largest.item() <= min(highs):
+    if min(lows) <= smallest.item() and largest.item() <= max(highs):
         return
-    maps = to_maps(x, Axes(sample, channel, fold), len(flags))
+    maps = to_maps(x, Axes(sample, channel, fold), flags.shape[1])
     if is_marked:
-        flags |= reference.detect(maps, limits) & NON_FINITE
-        maps.masked_fill_(maps == -torch.inf, 0)
-    flags |= reference.detect(maps, limits)
-    rows = (flags & OUT_OF_BOUNDS).nonzero().squeeze(1)
-    maps[rows] = reference.restrict(maps[rows], limits, rule)
+        hidden = maps == -torch.inf
+        flags[row] |= NON_FINITE * hidden.flatten(1).any(1)
+        maps.masked_fill_(hidden, 0)
+    found = reference.detect(maps, limits)
+    flags[row] |= found
+    damaged = (found & OUT_OF_BOUNDS).nonzero().squeeze(1)
+    maps[damaged] = reference.restrict(maps[damaged], limits, rule)

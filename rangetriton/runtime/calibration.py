@@ -10,22 +10,22 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from rangetriton import trees
+from rangetriton import reference, trees
 from rangetriton.axes import Axes, to_maps
 from rangetriton.batches import Batch, read_batches
 from rangetriton.bounds import Bounds, Selection, SiteBounds, table
 from rangetriton.bounds.fingerprint import fingerprint
 from rangetriton.bounds.observations import Observed, Peak
-from rangetriton.errors import RangetritonError, choices
+from rangetriton.errors import RangetritonError
 from rangetriton.graph.analysis import Analysis
-from rangetriton.graph.copies import owned_copy, unwrap
+from rangetriton.graph.copies import unwrap
 from rangetriton.graph.guards import insert_guards
 from rangetriton.graph.sites import Site
 from rangetriton.graph.vocabulary import value
 from rangetriton.ops.limits import slots_for
 from rangetriton.ops.spec import Slot
-from rangetriton.runtime import examples
-from rangetriton.runtime.network import Network, discover
+from rangetriton.runtime.discovery import Layout
+from rangetriton.runtime.network import Network
 from rangetriton.runtime.regions import Fit, Lookup, Region
 
 
@@ -86,40 +86,6 @@ def peek(model: nn.Module, batches: Tensor | Iterable[Any]) -> tuple[Batch, Iter
     return first, itertools.chain([first], stream)
 
 
-class Layout:
-    """A model's regions and sites, as one call shows them."""
-
-    def __init__(self, model: nn.Module, selection: Selection, batch: Batch) -> None:
-        # On a copy, because code that cannot be captured runs as it is, and may change its module.
-        self.network, self.uncaptured, calls = discover(
-            owned_copy(model), selection, batch.args, batch.kwargs
-        )
-        # Calls were recorded as they happened, so this is execution order.
-        analyses = {path: self.network.regions[path].latest for path in calls}
-        surveys = {path: analysis.survey for path, analysis in analyses.items() if analysis}
-        self.sites = [site for survey in surveys.values() for site in survey.sites]
-        self.regions = {
-            path: table.Region(
-                tuple(site.name for site in survey.sites), examples.describe(calls[path], batch.size)
-            )
-            for path, survey in surveys.items()
-        }
-        matched = set().union(*(survey.matched for survey in surveys.values()))
-        for pattern in (*selection.include, *selection.exclude):
-            if pattern not in matched:
-                modules = [name for name, _ in model.named_modules() if name]
-                valid = modules if pattern in selection.include else [site.name for site in self.sites]
-                raise RangetritonError(
-                    f"{pattern!r} names nothing that can have a site. Try: {choices(pattern, valid)}."
-                )
-        if not self.sites:
-            reason = f" It could not be captured: {self.uncaptured['']}." if "" in self.uncaptured else ""
-            raise RangetritonError(
-                f"This model has no site, so nothing would be protected.{reason} "
-                "Name a module's output with calibrate(include=[...])."
-            )
-
-
 def _width(site: Site) -> int:
     """A site's number of channels, where they are its layer's and don't depend on the input's size."""
     if site.covered or site.kind == "reshape" or site.axes.channel is None:
@@ -146,7 +112,8 @@ class _Observer:
             result = self.network.call(batch.args, batch.kwargs, batch.size, self._run_region)
         some = next(iter(self.peaks.values()))
         parts = [
-            self.peaks.get(row, some.new_zeros(2, batch.size, width)) for row, _, width in self.slots.values()
+            self.peaks[row] if row in self.peaks else some.new_zeros(2, batch.size, width)
+            for row, _, width in self.slots.values()
         ]
         peaks = torch.cat(parts, dim=2)
         if not peaks.isfinite().all():
@@ -176,16 +143,12 @@ class _Observer:
     def guard(self, x: Tensor, entered: Tensor | None, slot: Slot, axes: Axes) -> Tensor:
         if x.numel() == 0:
             return x
-        maps = to_maps(x, axes, self.batch)
-        maps = maps.unsqueeze(-1) if slot.width > 1 else maps.unsqueeze(1)
-        reduced = list(range(2, maps.ndim))
-        peaks = (
-            torch.stack([maps.amax(reduced), -maps.amin(reduced)]).float().expand(2, self.batch, slot.width)
-        )
+        smallest, largest = reference.extremes(to_maps(x, axes, self.batch), per_channel=slot.width > 1)
         if entered is not None:
             # Only -Inf can hide behind an activation or a maximum.
             lowest = to_maps(entered, axes, self.batch)
             lowest = lowest.amin(list(range(1, lowest.ndim))).unsqueeze(1)
-            peaks = torch.where(lowest > -torch.inf, peaks, torch.nan)
-        self.peaks[slot.row] = torch.maximum(peaks, self.peaks.get(slot.row, peaks))
+            largest = torch.where(lowest > -torch.inf, largest, torch.nan)
+        peaks = torch.stack([largest, -smallest]).float().expand(2, self.batch, slot.width)
+        self.peaks[slot.row] = peaks.maximum(self.peaks[slot.row]) if slot.row in self.peaks else peaks
         return x

@@ -1,9 +1,8 @@
 """Run one call of a model under its bounds: choose graphs, apply flips, gather flags."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +13,7 @@ from rangetriton.faults import Flip
 from rangetriton.graph.analysis import Analysis
 from rangetriton.ops.chain import uses_kernels
 from rangetriton.ops.limits import limits_table, slots_for
+from rangetriton.runtime.calls import Call, split_flips
 from rangetriton.runtime.cuda_graphs import CudaGraphs
 from rangetriton.runtime.injection import Injection
 from rangetriton.runtime.network import Network, fit_or_explain
@@ -24,56 +24,6 @@ from rangetriton.runtime.status import Outcome, Status, conclude, replace_sample
 
 # Makes a `ReferenceRun`, or an object like it, for a region's capture and the arguments of `Run`.
 Witness = Callable[..., Run]
-
-
-class Call(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    batch: int
-    listed: bool
-
-    @staticmethod
-    def of(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> "Call":
-        return Call(
-            tuple(args),
-            kwargs,
-            samples.count(model, args, kwargs),
-            samples.listed_images(model, args, kwargs),
-        )
-
-    def only(self, rows: Sequence[int]) -> "Call":
-        args, kwargs = samples.select((self.args, self.kwargs), rows, self.batch, self.listed)
-        return Call(args, kwargs, len(rows), self.listed)
-
-    def padded(self, rows: Sequence[int]) -> list[int]:
-        """A lone sample of a larger batch runs twice, because a batch of one has a graph of its own."""
-        return [*rows, *rows] if len(rows) == 1 < self.batch else list(rows)
-
-
-def plan(call: Call, flips: Sequence[Flip]) -> list[tuple[list[int], Call, list[Flip]]]:
-    """The executions of a call, as rows to replace, call and flips.
-
-    The whole batch comes first. Samples with weight flips of their own then run again, under those weights.
-    """
-    shared: list[Flip] = []
-    private: dict[int, list[Flip]] = {}
-    for flip in flips:
-        if flip.target == "weight" and flip.sample is not None and call.batch > 1:
-            private.setdefault(flip.sample, []).append(dataclasses.replace(flip, sample=None))
-        else:
-            shared.append(flip)
-    groups: dict[tuple[Flip, ...], list[int]] = {}
-    for sample, own in private.items():
-        groups.setdefault(tuple(own), []).append(sample)
-    executions: list[tuple[list[int], Call, list[Flip]]] = [([], call, shared)]
-    for weight_flips, rows in groups.items():
-        moved = [
-            flip if flip.sample is None else dataclasses.replace(flip, sample=rows.index(flip.sample))
-            for flip in shared
-            if flip.sample is None or flip.sample in rows
-        ]
-        executions.append((rows, call.only(call.padded(rows)), [*moved, *weight_flips]))
-    return executions
 
 
 class Executor:
@@ -97,12 +47,20 @@ class Executor:
         self, call: Call, rule: str, spoil: bool, flips: Sequence[Flip] = (), witness: Witness | None = None
     ) -> Outcome:
         """With a `witness`, graphs run uncompiled and call it at every layer and every site."""
-        (_, _, shared), *reruns = plan(call, flips)
+        (_, shared), *reruns = split_flips(flips, call.batch)
         with torch.no_grad():
             outcome = self._execute_once(call, rule, spoil, shared, witness)
-            for rows, part, own in reruns:
+            for rows, own in reruns:
+                part = self.part(call, call.padded(rows))
                 outcome = replace_samples(outcome, rows, self._execute_once(part, rule, spoil, own, witness))
         return outcome
+
+    def part(self, call: Call, rows: Sequence[int]) -> Call:
+        """`call` with only the samples at `rows`. An input that happens to be as long stays whole."""
+        if (whole := self.network.whole) is None or call.listed:
+            return call.only(rows)
+        inputs, arguments = trees.flatten_call(call.args, call.kwargs)
+        return call.only(rows, fit_or_explain(whole, arguments, inputs, call.batch).side_inputs())
 
     def _execute_once(
         self, call: Call, rule: str, spoil: bool, flips: Sequence[Flip], witness: Witness | None

@@ -4,6 +4,7 @@ ONNX leaves open what minima, maxima and activations do with NaN, and optimisers
 weights, which moves the point where a damaged weight overflows.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,32 +12,59 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from rangetriton import reference
+from rangetriton.axes import Axes, from_maps, to_maps
 from rangetriton.graph import vocabulary as ops
+from rangetriton.ops.limits import site_limits
+from rangetriton.ops.spec import Slot
 from rangetriton.rules import NON_FINITE, OUT_OF_BOUNDS
-from rangetriton.runtime.runs import ReferenceRun
+from rangetriton.runtime.runs import Run
 
 _POINTWISE = ops.ACTIVATIONS - {"glu"} | {"clamp", "clamp_min", "clamp_max", "clip"}
 _MAX_POOLS = {name for name in ops.POOLS if "max" in name}
+_NO_OVERFLOW = 2.0**-32  # scaled by this, four billion finite values have a finite sum
 
 
-class HardenedRun(ReferenceRun):
+class HardenedRun(Run):
+    """Guards take notes, and `collect` judges them all at once: an export's time grows with its nodes."""
+
+    def start(self) -> None:
+        self.notes: dict[int, tuple[Tensor, ...]] = {}
+
     def depend_on(self, x: Tensor) -> None:
-        self._never = x.flatten()[:1].float().abs().sum() < 0
+        never = x.flatten()[:1].float().abs().sum() < 0
+        self._zero = functools.cache(never.to)
 
     def unfoldable(self, x: Tensor) -> Tensor:
         """`x`, bit for bit, as a value that no optimiser can take for a constant."""
-        return x - self._never.to(x)
+        return x - self._zero(x.dtype)
 
-    def detect(self, maps: Tensor, limits: Tensor, entered: Tensor | None) -> Tensor:
-        found = super().detect(maps, limits, entered)
-        if entered is not None:
-            found = found | _holds_nan(entered).int() * NON_FINITE
-        return torch.where(_holds_nan(maps), OUT_OF_BOUNDS | NON_FINITE, found)
+    def guard(self, x: Tensor, entered: Tensor | None, slot: Slot, axes: Axes) -> Tensor:
+        if x.numel() == 0:
+            return x
+        maps = to_maps(x, axes, self.batch)
+        limits, total = site_limits(self.limits, slot, maps), _total(maps)
+        before = total if entered is None else _total(to_maps(entered, axes, self.batch))
+        notes = (reference.is_inside(maps, limits), total, before)
+        self.notes[slot.row] = tuple(n.expand(self.batch) for n in notes) if axes.sample is None else notes
+        return from_maps(reference.restrict(maps, limits, axes.rule_in_effect(self.rule)), axes)
+
+    def collect(self) -> Tensor:
+        zeros = self.limits.new_zeros(self.batch)
+        silent = (zeros == 0, zeros, zeros)
+        rows = (self.notes.get(row, silent) for row in range(self.sites))
+        inside, total, before = map(torch.stack, zip(*rows, strict=True))
+        finite = total.abs() < torch.inf
+        found = OUT_OF_BOUNDS * ~(inside & finite) + NON_FINITE * ~(finite & (before.abs() < torch.inf))
+        return found.int()
 
 
-def _holds_nan(maps: Tensor) -> Tensor:
-    """Per sample. A sum keeps NaN everywhere, and one of magnitudes never makes it."""
-    return maps.abs().sum(list(range(1, maps.ndim))).isnan()
+def _total(maps: Tensor) -> Tensor:
+    """Per sample, and finite if all its values are. A sum keeps NaN and Inf in every runtime."""
+    values = reference.widened(maps)
+    if maps.dtype == torch.float16:  # a runtime may compute in float32, and skip the cast that overflows
+        values = values.masked_fill(values.abs() > torch.finfo(maps.dtype).max, torch.inf)
+    return (values * _NO_OVERFLOW).sum(list(range(1, maps.ndim)))
 
 
 def harden(guarded: GraphModule, rule: str) -> GraphModule:

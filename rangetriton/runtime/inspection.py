@@ -9,7 +9,8 @@ from rangetriton.axes import Axes, from_maps, to_maps
 from rangetriton.errors import RangetritonError, choices
 from rangetriton.faults import Flip
 from rangetriton.ops.spec import Slot
-from rangetriton.runtime.executor import Call, Executor, plan
+from rangetriton.runtime.calls import Call, split_flips
+from rangetriton.runtime.executor import Executor
 from rangetriton.runtime.regions import Fit
 from rangetriton.runtime.runs import ReferenceRun
 
@@ -39,6 +40,6 @@ def activations(
                 kept[name] = from_maps(maps, axes)
             return x
 
-    for rows, part, part_flips in plan(call, flips):  # noqa: B007
-        executor.execute(part, rule, False, part_flips, Keeper)
+    for rows, own in split_flips(flips, call.batch):
+        executor.execute(executor.part(call, call.padded(rows)) if rows else call, rule, False, own, Keeper)
     return kept

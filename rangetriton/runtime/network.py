@@ -4,15 +4,13 @@ import contextvars
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from rangetriton import samples, trees
-from rangetriton.bounds import Bounds, Selection
-from rangetriton.errors import BoundsError, CaptureError, RangetritonError
+from rangetriton import trees
+from rangetriton.bounds import Bounds
+from rangetriton.errors import BoundsError, CaptureError
 from rangetriton.graph.analysis import Analysis
 from rangetriton.graph.copies import sharing_copy
-from rangetriton.graph.layers import join
 from rangetriton.runtime.regions import Fit, Region
 
 # Runs a region's graph on its input tensors, and returns its output tensors.
@@ -79,71 +77,9 @@ def fit_or_explain(region: Region, structure: trees.Structure, tensors: list[Ten
         return region.fit(structure, tensors, batch)
     except CaptureError as error:
         inputs = ", ".join(f"{x.dtype} {list(x.shape)} on {x.device}" for x in tensors[:4])
+        first = next(iter(structure.children[0].children or ()), trees.TENSOR)  # type: ignore[index]
+        inputs += "" if first.kind is Tensor else f"; the first argument is a {first.kind.__name__}"
         raise CaptureError(
             f"Cannot protect {region.path or 'the model'} for this call ({inputs}): {error}. "
-            "Check that the unprotected model takes these inputs."
+            "Check that the unprotected model takes these arguments."
         ) from error
-
-
-def discover(
-    model: nn.Module, selection: Selection, args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[Network, dict[str, str], dict[str, tuple[Any, Any]]]:
-    """Find the regions from one call. Also returns why other modules are none, and each region's call."""
-    batch = samples.count(model, args, kwargs)
-    calls: dict[str, tuple[Any, Any]] = {"": (tuple(args), kwargs)}
-    regions: dict[str, Region] = {}
-    uncaptured: dict[str, str] = {}
-    seen: set[nn.Module] = set()
-
-    def visit(path: str, module: nn.Module) -> None:
-        if path in calls:
-            region = Region(module, path, selection)
-            tensors, structure = trees.flatten(calls[path])
-            try:
-                analysis = region.fit(structure, tensors, batch).analysis
-            except CaptureError as error:
-                uncaptured[path] = str(error)
-            else:
-                if analysis.sites or analysis.layers or analysis.survey.matched:
-                    regions[path] = region
-                return
-        elif next(module.parameters(recurse=False), None) is not None:
-            uncaptured[path] = "it was not called on the first calibration batch"
-        if not path:
-            calls.update(_first_calls(model, args, kwargs))
-        for name, child in module.named_children():
-            if child not in seen:
-                seen.add(child)
-                visit(join(path, name), child)
-
-    visit("", model)
-    return (
-        Network(model, regions),
-        uncaptured,
-        {path: call for path, call in calls.items() if path in regions},
-    )
-
-
-def _first_calls(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Stand-ins for each submodule's first arguments. Bad inputs raise the model's own error here."""
-    calls: dict[str, tuple[Any, Any]] = {}
-
-    def recorder(path: str) -> Callable[..., None]:
-        def record(module: nn.Module, args: Any, kwargs: Any) -> None:
-            if path not in calls:
-                calls[path] = trees.map_tensors(lambda x: x.new_empty(()).expand(x.shape), (args, kwargs))
-
-        return record
-
-    probe = sharing_copy(model)
-    for path, module in probe.named_modules():
-        if isinstance(module, torch.jit.ScriptModule):
-            raise RangetritonError(
-                f"{path!r} is TorchScript, which cannot be captured. Use the nn.Module it was made from."
-            )
-        if path:
-            module.register_forward_pre_hook(recorder(path), with_kwargs=True, prepend=True)
-    args, kwargs = trees.map_tensors(Tensor.clone, (args, kwargs))
-    with torch.no_grad():
-        probe(*args, **kwargs)
-    return calls

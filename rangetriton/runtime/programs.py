@@ -22,6 +22,9 @@ from rangetriton.samples import Owner
 # (limits, weights, inputs, flip tables or None) to the outputs, followed by the flags or by their conclusion.
 Step = Callable[[Tensor, list[Tensor], Sequence[Tensor], Any], list[Tensor]]
 
+# Any other run takes the graph with guards.
+_REWRITES: dict[Any, Callable[..., GraphModule]] = {KernelRun: fuse, InductorRun: insert_screens}
+
 
 class Variant(NamedTuple):
     """What a step is specialised for."""
@@ -40,24 +43,22 @@ class Program:
         self.analysis, self.slots = analysis, slots
         self._lookup = Lookup(region.module, list(analysis.captured.weights.values()))
         self._constants = list(analysis.captured.constants.values())
-        self._graphs: dict[tuple[bool, ...], GraphModule] = {}
+        self._graphs: dict[Any, GraphModule] = {}
         self._steps: dict[Any, Step] = {}
 
     def weights(self) -> list[Tensor]:
         """The graph's arguments between `run` and the inputs."""
         return self._lookup() + self._constants
 
-    def _graph(self, variant: Variant, every_site: bool) -> GraphModule:
-        if variant.run is InductorRun:
-            return insert_screens(self.analysis, self.slots, variant.inject, variant.rule)
-        key = variant.run is KernelRun, variant.inject, every_site
+    def _graph(self, run: Callable[..., Run], inject: bool, every_site: bool) -> GraphModule:
+        rewrite = _REWRITES.get(run) or functools.partial(insert_guards, every_site=every_site)
+        key = _REWRITES.get(run), inject, every_site
         if key not in self._graphs:
-            rewrite = fuse if key[0] else functools.partial(insert_guards, every_site=every_site)
-            self._graphs[key] = rewrite(self.analysis, self.slots, variant.inject)
+            self._graphs[key] = rewrite(self.analysis, self.slots, inject)
         return self._graphs[key]
 
     def step(self, variant: Variant, every_site: bool = False) -> Step:
-        graph = self._graph(variant, every_site).forward
+        graph = self._graph(variant.run, variant.inject, every_site).forward
         make_run, rule, _, batch_input, fixed_batch, owners, spoil = variant
         sites = len(self.slots)
 

@@ -1,7 +1,6 @@
 """The protected module that `compile` and `protect` return."""
 
 import contextlib
-import copy
 import functools
 import itertools
 from collections import Counter
@@ -16,26 +15,22 @@ from rangetriton.batches import Batch
 from rangetriton.bounds import Bounds
 from rangetriton.errors import CaptureError, RangetritonError
 from rangetriton.faults import Flip
-from rangetriton.graph.copies import owned_copy, redirect_closures, unwrap
+from rangetriton.graph.copies import unwrap
 from rangetriton.rules import rule_named
 from rangetriton.runtime import examples, explanation, inspection, recovery, tracing
 from rangetriton.runtime.alarms import AlarmCounts
-from rangetriton.runtime.calibration import Layout
-from rangetriton.runtime.executor import Call, Executor
+from rangetriton.runtime.calls import Call
+from rangetriton.runtime.discovery import Layout
+from rangetriton.runtime.executor import Executor
 from rangetriton.runtime.injection import checked_flips, corrupt_
-from rangetriton.runtime.no_training import Untrainable, refuse_training
+from rangetriton.runtime.no_training import Untrainable
 from rangetriton.runtime.regions import Lookup
-from rangetriton.runtime.signatures import SignedAsModel
+from rangetriton.runtime.stand_in import SignedAsModel, StandIn
 from rangetriton.runtime.status import Outcome, Status
 from rangetriton.runtime.text_bounds import name_lines
 from rangetriton.runtime.vault import Vault
 
 OnAlarm = str | Callable[..., Any]
-# What makes a module's state_dict.
-_SHARED_STATE = (
-    *("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "_version"),
-    *("_state_dict_pre_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks"),
-)
 
 
 def compile(
@@ -68,10 +63,9 @@ def protect(
     return Protected(model, bounds, rule, on_non_finite, on_alarm, strict, compiled=False)
 
 
-class Protected(nn.Module):
+class Protected(StandIn):
     """Takes and returns what the original model does, and holds its weights under the same keys."""
 
-    _unprotected: nn.Module
     _executor: Executor | None
 
     def __init__(
@@ -84,10 +78,9 @@ class Protected(nn.Module):
         strict: bool,
         compiled: bool,
     ) -> None:
-        super().__init__()
         if not isinstance(bounds, Bounds):
             raise RangetritonError(
-                f"`bounds` must come from calibrate() or Bounds.load(), not be {type(bounds).__name__}."
+                f"`bounds` is a {type(bounds).__name__}. Pass the result of calibrate() or Bounds.load(path)."
             )
         if on_non_finite not in ("nan", "repair"):
             raise RangetritonError(f"Unknown on_non_finite={on_non_finite!r}. Choose 'nan' or 'repair'.")
@@ -95,16 +88,15 @@ class Protected(nn.Module):
             raise RangetritonError(
                 f"Unknown on_alarm={on_alarm!r}. Choose 'continue', 'retry', 'raise' or a callable."
             )
-        self._rule, model = rule_named(rule), unwrap(model)
+        rule, model = rule_named(rule), unwrap(model)
         if strict:
             bounds.check_weights(model.state_dict())
-        self._bounds, self._strict, self._compiled = bounds, strict, compiled
-        self._spoil = on_non_finite == "nan" and self._rule != "monitor"
-        self._alarms, self.training = AlarmCounts(), False
-        inner = owned_copy(model)
-        # Past nn.Module's __setattr__, so that neither the copy nor a fallback adds keys to the state_dict.
-        vars(self).update(_unprotected=inner, _on_alarm=on_alarm, _executor=None)
-        vars(self).update({name: getattr(inner, name) for name in _SHARED_STATE})
+        super().__init__(model)
+        self._bounds, self._strict, self._compiled, self._rule = bounds, strict, compiled, rule
+        self._spoil = on_non_finite == "nan" and rule != "monitor"
+        self._alarms = AlarmCounts()
+        # Past nn.Module's __setattr__, so that a fallback adds no keys to the state_dict.
+        vars(self)["_on_alarm"] = on_alarm
         self.register_load_state_dict_post_hook(_commit_loaded)
         self._settle()
         self._capture_examples()
@@ -229,7 +221,7 @@ class Protected(nn.Module):
         if self._on_alarm == "raise":
             recovery.raise_alarm(outcome.status, rows, self.sites)
         if self._on_alarm != "retry":
-            return recovery.fall_back(self._on_alarm, call, outcome, rows)
+            return recovery.fall_back(self._on_alarm, self.executor.part(call, rows), outcome, rows)
         self.scrub()
         execute = functools.partial(self.executor.execute, rule=self._rule, spoil=self._spoil)
         return recovery.retry(execute, call, outcome, rows)
@@ -256,11 +248,6 @@ class Protected(nn.Module):
                 with contextlib.suppress(CaptureError):
                     examples.capture(region, example, weight)
 
-    def train(self, mode: bool = True) -> Self:
-        if mode:
-            refuse_training()
-        return self
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         with torch.inference_mode(False):
             super()._apply(fn, recurse)
@@ -274,37 +261,13 @@ class Protected(nn.Module):
         if self._strict:
             own = {key.removeprefix(prefix): x for key, x in state_dict.items() if key.startswith(prefix)}
             self._bounds.check_weights(own, partial=True)
-        self._unprotected._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._unprotected._save_to_state_dict(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._unprotected, name) if self._is_originals(name) else super().__getattr__(name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if self._is_originals(name):
-            setattr(self._unprotected, name, value)
-            self._executor = None  # its captures have the old value
-        else:
-            super().__setattr__(name, value)
-
-    def _is_originals(self, name: str) -> bool:
-        """Its attributes and properties, such as `config`. Not its methods: they would run unprotected."""
-        inner = vars(self).get("_unprotected")
-        if inner is None or name.startswith("_") or name in vars(self) or hasattr(type(self), name):
-            return False
-        is_property = isinstance(getattr(type(inner), name, None), property)
-        return is_property or (name in vars(inner) and not callable(vars(inner)[name]))
+    def _attribute_changed(self) -> None:
+        self._executor = None  # its captures have the old value
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_executor": None}
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        redirect_closures(twin._unprotected, memo)
-        return twin
 
     def extra_repr(self) -> str:
         return f"rule={self._rule!r}, sites={len(self._bounds)}, compiled={self._compiled}"

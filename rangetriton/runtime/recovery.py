@@ -7,7 +7,7 @@ import torch
 
 from rangetriton import samples, trees
 from rangetriton.errors import AlarmError
-from rangetriton.runtime.executor import Call
+from rangetriton.runtime.calls import Call
 from rangetriton.runtime.status import Outcome, Status, replace_outputs, replace_samples
 
 
@@ -34,8 +34,7 @@ def retry(execute: Callable[[Call], Outcome], call: Call, outcome: Outcome, rows
 
 
 @torch.no_grad()
-def fall_back(fallback: Callable[..., Any], call: Call, outcome: Outcome, rows: list[int]) -> Outcome:
-    flagged = call.only(rows)
+def fall_back(fallback: Callable[..., Any], flagged: Call, outcome: Outcome, rows: list[int]) -> Outcome:
     tensors, structure = trees.flatten(fallback(*flagged.args, **flagged.kwargs))
-    owners = samples.owners([x.shape for x in tensors], structure, len(rows), call.listed)
+    owners = samples.owners([x.shape for x in tensors], structure, len(rows), flagged.listed)
     return replace_outputs(outcome, rows, tensors, owners, len(rows))

@@ -14,6 +14,7 @@ from rangetriton.bounds import Selection
 from rangetriton.bounds.table import check_sites
 from rangetriton.errors import CaptureError
 from rangetriton.graph.analysis import Analysis, analyse, resized
+from rangetriton.graph.axis_tracing import UNKNOWN
 from rangetriton.graph.capture import TRACING, Input, evaluate
 from rangetriton.graph.vocabulary import is_tensor, value
 
@@ -43,6 +44,11 @@ class Fit:
                 for node, guess in zip(captured.outputs, guessed, strict=True)
             )
         return self._owners
+
+    def side_inputs(self) -> list[int]:
+        """The inputs that tracing has shown to hold no samples."""
+        traced = [self.analysis.axes.get(node, UNKNOWN).sample for node in self.analysis.captured.inputs]
+        return [number for number, axis in enumerate(traced) if axis is None and 0 in traced]
 
     @functools.cached_property
     def is_recordable(self) -> bool:

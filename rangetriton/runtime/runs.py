@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from rangetriton import reference
 from rangetriton.axes import Axes, from_maps, to_maps
 from rangetriton.ops import portable, rare
 from rangetriton.ops.limits import site_limits
@@ -25,12 +24,10 @@ class Run:
         self.flip_starts, self.flip_entries = flip_starts, flip_entries
         self.start()
 
-    def non_finite(self, x: Tensor, axes: Axes) -> Tensor:
-        """The NON_FINITE flag of each sample, also where a compiler has skipped an overflowing cast."""
-        largest = torch.finfo(torch.float32 if x.dtype == torch.float64 else x.dtype).max
-        finite = torch.stack([self.limits.new_full((1,), end) for end in (-largest, largest)])
-        found = reference.detect(to_maps(x, axes, self.batch), finite)
-        return found & NON_FINITE if x.dtype == torch.float64 else found.clamp(max=1) * NON_FINITE
+    def inject(self, x: Tensor, row: int, axes: Axes) -> Tensor:
+        if self.flip_starts is not None:
+            rare.flip_(x, self.flip_starts[row], self.flip_entries, *axes)
+        return x
 
     def start(self) -> None:
         raise NotImplementedError
@@ -38,6 +35,26 @@ class Run:
     def collect(self) -> Tensor:
         """int32 [sites, samples]."""
         raise NotImplementedError
+
+
+class ReferenceRun(Run):
+    """For a graph with guards, in plain PyTorch."""
+
+    def start(self) -> None:
+        self.found: dict[int, Tensor] = {}
+
+    def guard(self, x: Tensor, entered: Tensor | None, slot: Slot, axes: Axes) -> Tensor:
+        maps = to_maps(x, axes, self.batch)
+        entered = None if entered is None else to_maps(entered, axes, self.batch)
+        limits, rule = site_limits(self.limits, slot, maps), axes.rule_in_effect(self.rule)
+        found, result = portable.guard(maps, entered, limits, rule)
+        if found is not None:
+            self.found[slot.row] = found.expand(self.batch)
+        return x if result is maps else from_maps(result, axes)
+
+    def collect(self) -> Tensor:
+        silent = self.limits.new_zeros(self.batch, dtype=torch.int32)
+        return torch.stack([self.found.get(row, silent) for row in range(self.sites)])
 
 
 class KernelRun(Run):
@@ -48,59 +65,34 @@ class KernelRun(Run):
 
     def watch(self, entered: Tensor, slot: Slot, axes: Axes) -> None:
         """Flag a NaN or Inf that enters a site's operation outside any kernel."""
-        self.flags[slot.row].bitwise_or_(self.non_finite(entered, axes))
+        if entered.numel() == 0:
+            return
+        magnitudes = to_maps(entered, axes, self.batch).abs()
+        # Not a comparison with Inf: a compiler may have skipped the cast that overflows.
+        finite = magnitudes.amax(list(range(1, magnitudes.ndim))) <= torch.finfo(entered.dtype).max
+        self.flags[slot.row].bitwise_or_(torch.where(finite, 0, NON_FINITE))
 
     def collect(self) -> Tensor:
         return self.flags
 
 
-class ReferenceRun(Run):
-    """For a graph with guards, in plain PyTorch."""
-
-    def start(self) -> None:
-        self.found: dict[int, Tensor] = {}
-
-    def inject(self, x: Tensor, row: int, axes: Axes) -> Tensor:
-        if self.flip_starts is not None:
-            rare.flip_(x, self.flip_starts[row], self.flip_entries, *axes)
-        return x
-
-    def guard(self, x: Tensor, entered: Tensor | None, slot: Slot, axes: Axes) -> Tensor:
-        maps = to_maps(x, axes, self.batch)
-        limits = site_limits(self.limits, slot, maps)
-        found = self.detect(maps, limits, None if entered is None else to_maps(entered, axes, self.batch))
-        self.found[slot.row] = found.expand(self.batch)
-        rule = axes.rule_in_effect(self.rule)
-        return x if rule == "monitor" else self.restrict(x, limits, found, rule, axes)
-
-    def detect(self, maps: Tensor, limits: Tensor, entered: Tensor | None) -> Tensor:
-        return reference.detect(maps, limits, entered)
-
-    def restrict(self, x: Tensor, limits: Tensor, found: Tensor, rule: str, axes: Axes) -> Tensor:
-        if portable.is_known_healthy(found):
-            return x
-        return from_maps(reference.restrict(to_maps(x, axes, self.batch), limits, rule), axes)
-
-    def collect(self) -> Tensor:
-        silent = self.limits.new_zeros(self.batch, dtype=torch.int32)
-        return torch.stack([self.found.get(row, silent) for row in range(self.sites)])
-
-
-class InductorRun(ReferenceRun):
+class InductorRun(KernelRun):
     """For a graph with screens, under Inductor on a CPU."""
 
-    def screen(self, x: Tensor, entered: Tensor | None, slot: Slot, axes: Axes, is_relu: bool) -> Tensor:
-        maps = to_maps(x, axes, self.batch)
-        limits, rule = site_limits(self.limits, slot, maps), axes.rule_in_effect(self.rule)
-        found = self.limits.new_zeros(maps.shape[0], dtype=torch.int32)
-        is_marked = is_relu and entered is not None
-        if entered is not None and is_marked:
-            x = torch.where(entered < torch.finfo(entered.dtype).min, -torch.inf, x)
+    def screen(self, x: Tensor, entered: Tensor | None, slot: Slot, axes: Axes, is_marked: bool) -> Tensor:
+        if entered is not None and not is_marked:
+            self.watch(entered, slot, axes)
         elif entered is not None:
-            found = found | self.non_finite(entered, axes)
+            x = torch.where(entered < torch.finfo(entered.dtype).min, -torch.inf, x)
         # The layout that Inductor gives convolutions. It would copy the tensor to any other.
         is_image = x.ndim == 4 and axes.channel == 1
         x = x.clone(memory_format=torch.channels_last if is_image else torch.preserve_format)
-        rare.screen_(x, found, limits, rule, is_marked, *axes)
-        self.found[slot.row] = found.expand(self.batch)
+        maps = to_maps(x, axes, self.batch)
+        limits, rule = site_limits(self.limits, slot, maps), axes.rule_in_effect(self.rule)
+        if slot.width > 1:
+            # One pair of extremes cannot judge each channel, so a NaN stands for any value out of bounds.
+            low, high = limits.reshape(2, -1, *[1] * (maps.ndim - 2))
+            maps = torch.where((maps >= low) & (maps <= high), maps, torch.nan)
+        if x.numel():
+            rare.repair_(x, self.flags, maps.amin(), maps.amax(), limits, slot.row, rule, is_marked, *axes)
         return x

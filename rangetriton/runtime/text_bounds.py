@@ -9,7 +9,7 @@ from torch.fx import Node
 from rangetriton.bounds import Bounds, SiteBounds
 from rangetriton.errors import BoundsError
 from rangetriton.graph import vocabulary as ops
-from rangetriton.runtime.calibration import Layout
+from rangetriton.runtime.discovery import Layout
 
 
 def name_lines(bounds: Bounds, layout: Layout) -> Bounds:

@@ -13,7 +13,8 @@ from rangetriton.errors import RangetritonError
 from rangetriton.graph.capture import Captured, Input
 from rangetriton.graph.guards import insert_guards
 from rangetriton.graph.vocabulary import value
-from rangetriton.runtime.executor import Call, Executor
+from rangetriton.runtime.calls import Call
+from rangetriton.runtime.executor import Executor
 from rangetriton.runtime.hardening import HardenedRun, harden
 from rangetriton.runtime.regions import Fit, Lookup, Region
 from rangetriton.runtime.status import Status, conclude

@@ -1,6 +1,5 @@
 """Checksums of stored tensors, and a host copy to restore them from."""
 
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -8,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from rangetriton.axes import in_memory_order
 
 
 class Vault:
@@ -42,9 +43,9 @@ class Vault:
         self.checksums[-1] = self._current_checksums(tensors)[-1]
 
     def _current_checksums(self, tensors: Sequence[Tensor]) -> list[int]:
-        addresses = list(map(Tensor.data_ptr, tensors))
-        if addresses != self._addresses:
-            self._addresses, self._summer = addresses, _summer([tensor.detach() for tensor in tensors])
+        if list(map(Tensor.data_ptr, tensors)) != self._addresses:
+            self._summer = _summer(tensors)
+            self._addresses = list(map(Tensor.data_ptr, tensors))
         return self._summer()
 
     def __getstate__(self) -> dict[str, object]:
@@ -63,12 +64,12 @@ def _geometry(tensor: Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _summer(tensors: list[Tensor]) -> Callable[[], list[int]]:
+def _summer(tensors: Sequence[Tensor]) -> Callable[[], list[int]]:
     """Each device sums its own tensors, so one that has moved makes no other look damaged."""
     places: defaultdict[torch.device, list[int]] = defaultdict(list)
     for i, tensor in enumerate(tensors):
         places[tensor.device].append(i)
-    summers = [_summer_on(device, [tensors[i] for i in own]) for device, own in places.items()]
+    summers = [_summer_on(device, [_stored_bytes(tensors[i]) for i in own]) for device, own in places.items()]
     if len(summers) == 1:
         return summers[0]
     order = list(chain(*places.values()))
@@ -83,9 +84,13 @@ def _summer_on(device: torch.device, tensors: list[Tensor]) -> Callable[[], list
 
         checksummer = Checksummer(tensors)
         return lambda: checksummer().tolist()
-    return lambda: [zlib.crc32(_stored_bytes(tensor).numpy().data) for tensor in tensors]
+    from zlib_ng import zlib_ng  # three times as fast as the standard library's
+
+    return lambda: [zlib_ng.crc32(tensor.numpy(force=True).data) for tensor in tensors]
 
 
 def _stored_bytes(tensor: Tensor) -> Tensor:
-    in_memory_order = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-    return in_memory_order.contiguous().view(-1).cpu().view(torch.uint8)
+    """A view of the tensor's memory. One with gaps has no such view, so it is packed first."""
+    if not in_memory_order(tensor).is_contiguous():
+        tensor.data = tensor.data.clone()
+    return in_memory_order(tensor.detach()).view(-1).view(torch.uint8)

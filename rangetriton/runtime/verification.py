@@ -10,7 +10,8 @@ from rangetriton.bounds import Bounds
 from rangetriton.bounds.fingerprint import fingerprint
 from rangetriton.errors import BoundsError
 from rangetriton.graph.copies import unwrap
-from rangetriton.runtime.calibration import Layout, peek
+from rangetriton.runtime.calibration import peek
+from rangetriton.runtime.discovery import Layout
 from rangetriton.runtime.protected import protect
 from rangetriton.runtime.text_bounds import name_lines
 

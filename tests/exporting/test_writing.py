@@ -17,7 +17,7 @@ def small(forward=lambda self, x: self.layer(x).relu(), x=None, **layers):
 
 
 def drop_the_rule(monkeypatch):
-    monkeypatch.setattr(HardenedRun, "restrict", lambda self, x, *rest: x)
+    monkeypatch.setattr(tracing, "HardenedRun", lambda rule, *rest: HardenedRun("monitor", *rest))
 
 
 def use_another_rule(monkeypatch):
@@ -25,9 +25,9 @@ def use_another_rule(monkeypatch):
 
 
 def miss_nan(monkeypatch):
-    detect = HardenedRun.detect
+    guard = HardenedRun.guard
     monkeypatch.setattr(
-        HardenedRun, "detect", lambda self, x, *rest: detect(self, x.nan_to_num(0), rest[0], None)
+        HardenedRun, "guard", lambda self, x, entered, *rest: guard(self, x.nan_to_num(0), None, *rest)
     )
 
 
@@ -48,10 +48,10 @@ def test_a_wrong_export_does_not_replace_the_file(tmp_path, monkeypatch, sabotag
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "earlier"
 
 
-def test_a_dropped_rule_is_found_whatever_the_tolerance(tmp_path, monkeypatch):
+def test_a_dropped_rule_is_found_however_much_nudging_explains(tmp_path, monkeypatch):
     module, x = small()
     drop_the_rule(monkeypatch)
-    monkeypatch.setattr(verification, "_difference", lambda *args: None)
+    monkeypatch.setattr(verification, "_difference", lambda actual, expected, rounding: len(expected) == 1)
     with pytest.raises(rt.RangetritonError, match="the unprotected model's"):
         rt.export(module, tmp_path / "model.pt2", x)
 

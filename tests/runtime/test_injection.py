@@ -106,3 +106,17 @@ def test_a_bad_flip_names_the_valid_choices(flip, message):
     model, x = SmallResNet().bfloat16(), torch.randn(2, 3, 8, 8).bfloat16()
     with pytest.raises(rt.RangetritonError, match=message):
         rt.protect(model, rt.calibrate(model, x)).checked(x, flips=[flip])
+
+
+@pytest.mark.parametrize(
+    "combine", [lambda y, table: y + table.sum(0), lambda y, table: y @ table.T, lambda y, table: y + table]
+)
+def test_a_samples_own_flip_cuts_only_the_inputs_that_hold_samples(combine):
+    model = lambda_module(lambda self, x, table: combine(self.fc(x), table), fc=nn.Linear(3, 5))
+    x, table = torch.randn(4, 3), torch.randn(4, 5)
+    protected = rt.protect(model, rt.calibrate(model, [(x, table)]), "monitor")
+    expected = model(x, table).detach()
+    flip_bit(model.fc.weight, (1, 2), 31)
+    expected[2] = model(x, table)[2]
+    flip = rt.Flip("weight", "fc", (1, 2), 31, sample=2)
+    torch.testing.assert_close(protected.checked(x, table, flips=flip)[0], expected)

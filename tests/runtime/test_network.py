@@ -87,3 +87,25 @@ def test_a_submodules_writes_to_its_input_reach_the_code_around_it(engine, devic
     x = torch.randn(3, 4, device=device)
     expected = model(x.clone())
     torch.testing.assert_close(engine(model, rt.calibrate(model, x))(x), expected)
+
+
+def test_a_regions_child_is_protected_where_the_code_around_calls_it_directly(engine, device):
+    def forward(self, x):
+        whole, part = self.body(x), self.body[1](2 * x)
+        return (whole, part) if x.sum() < torch.inf else None
+
+    body = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.ReLU()))
+    model, x = lambda_module(forward, body=body).to(device), torch.randn(16, 4, device=device)
+    bounds = rt.calibrate(model, x)
+    protected = engine(model, bounds, "ranger")
+    torch.testing.assert_close(protected(x), model(x))
+    assert not protected.alarms()
+    assert protected(x * 1e6)[1].max().item() == bounds["body.1.1"][1]
+
+
+def test_a_module_that_the_first_batch_leaves_out_is_listed():
+    def forward(self, x):
+        return self.used(x) if x.sum() < torch.inf else self.spare(x)
+
+    model = lambda_module(forward, used=nn.Linear(4, 4), spare=nn.Sequential(nn.Linear(4, 4)))
+    assert list(rt.calibrate(model, torch.ones(2, 4)).uncaptured) == ["", "spare.0"]

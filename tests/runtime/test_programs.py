@@ -52,14 +52,15 @@ def test_the_cpu_path(rule):
     check_against_eager(SmallResNet(), torch.randn(4, 3, 16, 16), rule)
 
 
-@pytest.mark.parametrize("rule", ["monitor", "clipper"])
-def test_the_cpu_path_on_large_tensors(rule):
+@pytest.mark.parametrize(("rule", "per_channel"), [("monitor", False), ("clipper", False), ("ranger", True)])
+def test_the_cpu_path_on_large_tensors(rule, per_channel):
     model = with_statistics(
         torch.nn.Sequential(torch.nn.BatchNorm2d(2), torch.nn.ReLU(), torch.nn.MaxPool2d(1))
     )
     x = torch.randn(5, 2, 128, 128)
-    bounds = rt.calibrate(model, x)
-    x[1:, 1, 7, 9] = torch.tensor([1e6, -torch.inf, torch.inf, torch.nan])
+    x[:, 0] *= 1000
+    bounds = rt.calibrate(model, x, per_channel=per_channel)
+    x[1:, 1, 7, 9] = torch.tensor([100 if per_channel else 1e6, -torch.inf, torch.inf, torch.nan])
     options = {"rule": rule, "on_non_finite": "repair"}
     result, status = rt.compile(model, bounds, **options).checked(x)
     assert status.out_of_bounds.tolist() == [False, True, False, True, True]
