@@ -44,12 +44,8 @@ def _checksum_kernel(chunks, sums, WORDS: tl.constexpr):
     tl.atomic_add(sums + tl.load(chunk + 3), total.to(tl.int64, bitcast=True), sem="relaxed")
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
-
-
 class Checksummer:
-    """Checksums of the memory under tensors of any dtype and dense layout, all on one device.
+    """Checksums of the memory under contiguous tensors of any dtype, all on one device.
 
     It keeps that memory alive, and goes on reading it if a tensor is given other storage.
     """
@@ -61,8 +57,8 @@ class Checksummer:
         self._tensors = [tensor.detach() for tensor in tensors]
         chunks = []
         for index, tensor in enumerate(self._tensors):
-            if not _is_dense(tensor):
-                raise ValueError(f"Tensor {index} is not dense: its strides are {tensor.stride()}.")
+            if not tensor.is_contiguous():
+                raise ValueError(f"Tensor {index} is not contiguous: its strides are {tensor.stride()}.")
             address, size = tensor.data_ptr(), tensor.nbytes
             for start in range(0, size, 4 * _WORDS):
                 chunks.append((address + start, min(size - start, 4 * _WORDS), start // 4, index))

@@ -1,6 +1,6 @@
 """A tail, two-dimensional pooling and the pooling's own site, in one pass over the input.
 
-A tile is [channel, output, tap]. Small windows are walked a tap at a time, large ones many taps at once.
+A tile is [channel, output, tap]. Windows are walked a tap at a time; a few large ones, many taps at once.
 Each program first pools as if all were well, and starts again with flips and sites only if it is not.
 """
 

@@ -15,7 +15,7 @@ from rangetriton.kernels.layout import (
 from rangetriton.kernels.windows import Axis
 
 _MOST_UNROLLED = 9  # loads in flight per thread: a whole 3×3 window
-_LARGE_WINDOW = 16  # with more taps than this, threads share a window
+_LARGE_WINDOW = 16  # threads share a window that has more taps than this, and than the map has windows
 _HUGE_WINDOW = 1024
 
 
@@ -39,7 +39,7 @@ class PoolingPlan(NamedTuple):
 def _tile_shape(x: Tensor, taps: int, outputs: int, threads: int) -> tuple[int, int, int]:
     """Channels, outputs and taps of a tile."""
     vector = VECTOR_BYTES // x.element_size()
-    shared_taps = triton.next_power_of_2(taps) if taps > _LARGE_WINDOW else 1
+    shared_taps = triton.next_power_of_2(taps) if taps > max(_LARGE_WINDOW, outputs) else 1
     most_channels = triton.next_power_of_2(x.shape[1])
     if is_channels_last(x):
         size = threads * vector

@@ -94,6 +94,11 @@ class Launch:
         return backend, *binder(*self.args, **self.kwargs)
 
     @property
+    def arguments(self):
+        """In the order of the kernel's parameters."""
+        return tuple(self._bind(90)[1].values())
+
+    @property
     def variant(self):
         """Launches with equal variants share one compiled kernel."""
         return self.name, str(self._bind(90)[2:])

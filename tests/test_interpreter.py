@@ -1,3 +1,4 @@
+import pytest
 import torch
 import triton
 
@@ -21,3 +22,9 @@ def test_interpreting_leaves_the_compiler_as_it_was(monkeypatch):
     with recorded_launches() as launches:
         run_tail(x, tail, x)
     assert "0xffff0000" in launches[0].compile(90).ptx
+
+
+def test_an_access_past_a_tensor_is_caught():
+    x = torch.zeros(4, 8)
+    with interpreted(), pytest.raises(triton.TritonError, match="out of bounds"):
+        run_tail(x[:3], Tail(), torch.empty_like(x))

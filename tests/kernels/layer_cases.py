@@ -100,7 +100,7 @@ def network_layer(
         flips=moved(options.get("flips"), device),
         norm=Norm(*vectors, 1e-5),
         residual=y.clone() if options.get("residual") else None,
-        activation="relu",
+        activation=options.get("activation", "relu"),
         site=moved(site(samples, options.get("rule", "clipper")), device),
     )
     out = y if pool is None else empty(*portable.slide(y.to("meta"), pool.window).shape)

@@ -26,21 +26,14 @@ def test_equals_the_definition_at_any_size_and_alignment(kernel_device):
     assert [value % 2**64 for value in sums.tolist()] == expected
 
 
-def test_reads_any_dtype_and_dense_layout(kernel_device):
+def test_reads_any_dtype(kernel_device):
     weight = torch.randn(4, 3, 2, 5, device=kernel_device)
     flags = torch.tensor([True, False, True], device=kernel_device)
     count = torch.tensor(7, device=kernel_device)
-    tensors = [
-        weight,
-        weight.permute(2, 0, 3, 1),
-        torch.nn.Parameter(weight),
-        weight.bfloat16(),
-        flags,
-        count,
-    ]
+    tensors = [weight, torch.nn.Parameter(weight), weight.bfloat16(), flags, count]
     sums = [value % 2**64 for value in Checksummer(tensors)().tolist()]
-    assert sums[0] == sums[1] == sums[2] != sums[3]
-    assert sums[4:] == [checksum_of(b"\1\0\1"), checksum_of(b"\7")]
+    assert sums[0] == sums[1] != sums[2]
+    assert sums[3:] == [checksum_of(b"\1\0\1"), checksum_of(b"\7")]
 
 
 def test_every_single_flip_changes_that_tensor_alone(kernel_device):
@@ -65,5 +58,5 @@ def test_no_tensors():
 
 
 def test_a_tensor_with_gaps_is_refused():
-    with pytest.raises(ValueError, match="not dense"):
+    with pytest.raises(ValueError, match="not contiguous"):
         Checksummer([torch.zeros(8)[::2]])

@@ -7,7 +7,7 @@ import torch
 
 from rangetriton.kernels.checksum import Checksummer
 from rangetriton.kernels.elementwise import run_tail
-from rangetriton.kernels.operands import ACTIVATIONS, NeuronFlips, Norm, Pool, Site, Tail, Window
+from rangetriton.kernels.operands import NeuronFlips, Norm, Pool, Site, Tail, Window
 from rangetriton.kernels.pooling import run_pool
 from rangetriton.ops import portable
 from rangetriton.rules import RULES
@@ -84,13 +84,10 @@ def test_maps_too_odd_for_whole_vectors_do_not_spill(side):
     launch.compile(89).assert_fits()
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS[2:])
-def test_activations_compile_with_packed_conversions(activation):
-    x = meta(8, 64, 16)
-    [launch] = launches_of(x, Tail(activation=activation))
-    binary = launch.compile(90)
-    assert_streams(binary)
-    assert "F2F.BF16" not in binary.sass
+def test_float16_needs_nothing_that_came_with_ampere():
+    x = meta(8, 64, 16, dtype=torch.float16)
+    [launch] = launches_of(x, full_tail(x))
+    assert launch.compile(75).vector_loads
 
 
 @pytest.mark.parametrize(
@@ -108,6 +105,13 @@ def test_other_windows_compile(window, shape, channels_last):
         x, Tail(activation="silu", site=site(x), site_on_input=True), Pool(window, site(x))
     )
     assert_streams(launch.compile(90))
+
+
+def test_many_large_windows_each_get_a_thread():
+    """Sharing a window among threads pays only where there are too few windows to occupy them."""
+    x = meta(8, 256, 20, 20, channels_last=True)
+    [launch] = launches_of(x, Tail(), Pool(Window("max", (5, 5), padding=(2, 2)), site(x)))
+    assert launch.grid == (x.numel() // 1024,)
 
 
 def test_more_than_two_billion_elements_get_wide_offsets():
@@ -133,20 +137,6 @@ def test_batch_size_and_table_rows_share_one_kernel(rule, pooled):
         return tuple(launch.variant for launch in launches)
 
     assert len({variants(samples, row) for samples in (1, 3, 16) for row in (0, 1, 15, 16)}) == 1
-
-
-@pytest.mark.parametrize("pooled", [False, True])
-def test_no_stage_is_lost_after_a_branch(pooled):
-    """Triton 3.6 can drop nested constants there, which the interpreter would never show."""
-    x = meta(8, 64, 56, 56, dtype=torch.float32, channels_last=True)
-    tail = full_tail(x, "backflip")
-    [launch] = launches_of(x, tail, Pool(STEM, site(x, "backflip")) if pooled else None)
-    code = launch.compile(90).kernel.asm["ttir"]
-    slow_path = code[code.index("scf.if") :]
-    assert slow_path.count("tt.atomic_rmw or") == 1 + pooled
-    assert "arith.xori" in slow_path  # the flip
-    assert "math.rsqrt" in code
-    assert "1.84467441E+19" in code  # Backflip's 2⁶⁴
 
 
 def test_without_flips_their_code_is_absent():

@@ -24,19 +24,9 @@ from tests.kernels.cases import (
     site_for,
 )
 
-shapes = st.sampled_from(
-    [
-        (1, 1),
-        (5, 10),
-        (3, 70),
-        (2, 3, 7),
-        (3, 24, 5, 3),
-        (2, 70, 3, 3),
-        (3, 2, 40, 37),
-        (2, 1, 4, 4),
-        (2, 5, 2, 3, 2),
-    ]
-)
+ROWS = [(1, 1), (5, 10), (3, 70)]
+MAPS = [(2, 3, 7), (3, 24, 5, 3), (2, 70, 3, 3), (3, 2, 40, 37), (2, 1, 4, 4), (2, 5, 2, 3, 2)]
+shapes = st.sampled_from(ROWS + MAPS)
 
 
 @pytest.mark.parametrize("rule", VALUE_RULES)

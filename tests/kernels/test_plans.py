@@ -26,6 +26,7 @@ LAYERS = {
     "batch 1": ((1, 512, 7, 512, 3), {"dtype": torch.float16}),
     "pooled": ((128, 128, 112, 128, 3), {"pool": PAIRS}),
     "depthwise": ((128, 144, 56, 144, 3, 1, 144), {}),
+    "gelu": ((128, 768, 14, 3072), {"activation": "gelu"}),
     "huge": ((2048, 64, 224, 64, 3), {}),
 }
 
@@ -91,6 +92,7 @@ def test_every_candidate_is_right(processors, inputs, outputs, window, stride, p
         *[(name, architecture, "rows") for name in ("3x3", "depthwise") for architecture in ARCHITECTURES],
         *[("batch 1", architecture, "splits") for architecture in ARCHITECTURES],
         ("stem", 90, "rows"),
+        ("gelu", 90, "rows"),
         ("tf32", 89, "tf32"),
         ("tf32", 90, "descriptors"),
         ("residual", 90, "programs"),
@@ -107,12 +109,14 @@ def test_machine_code(name, architecture, feature):
         plan for plan in plans_for(operands, architecture) if getattr(plan, feature) > (feature == "splits")
     )
     launches = [launch for launch in launches_of(plan, operands) if launch.name != "_pack_kernel"]
-    product, ending = launches[0].compile(architecture), launches[-1].compile(architecture)
-    for binary in (product, ending):
+    binaries = [launch.compile(architecture) for launch in launches]
+    product, ending = binaries[0], binaries[-1]
+    for binary in binaries:
         assert binary.shared_bytes <= SHARED_MEMORY[architecture]
         assert plan.pooled or not re.search(r"\b(STL|LDL)\b", binary.sass), "registers spill"
     assert re.search(r"\b(REDG?|ATOMG)\.E\.OR", ending.sass), "the site is missing"
     assert ending.vector_stores
+    assert name != "gelu" or "F2F.BF16" not in ending.sass, "values are rounded one at a time"
     if plan.family == "depthwise":
         assert product.vector_loads
     else:

@@ -90,6 +90,7 @@ def test_chains_equal_the_oracle(kernel_device, geometry, dtype, channels_last, 
     [
         (STEM, (2, 70, 12, 9)),
         (HALVE, (2, 2, 40, 30)),
+        (Window("max", (5, 5), padding=(2, 2)), (2, 3, 6, 7)),
         (GLOBAL, (2, 130, 7, 7)),
         (GLOBAL, (1, 20, 60, 50)),
         (GLOBAL._replace(kind="max"), (2, 5, 33, 33)),

@@ -17,19 +17,9 @@ from tests.kernels.cases import (
     site_for,
 )
 
-shapes = st.sampled_from(
-    [
-        (1, 1),
-        (3, 10),
-        (2, 5000),
-        (2, 3, 7),
-        (3, 24, 5, 3),
-        (1, 170, 9, 9),
-        (2, 3, 70, 67),
-        (2, 6, 1, 1),
-        (2, 4, 2, 3, 2),
-    ]
-)
+ROWS = [(1, 1), (3, 10), (2, 5000)]
+MAPS = [(2, 3, 7), (3, 24, 5, 3), (1, 170, 9, 9), (2, 3, 70, 67), (2, 6, 1, 1), (2, 4, 2, 3, 2)]
+shapes = st.sampled_from(ROWS + MAPS)
 
 
 @pytest.mark.parametrize("rule", MAP_RULES)
