@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 import torch
@@ -13,6 +13,8 @@ from rangetriton.loading.preprocessing import Preprocess
 from rangetriton.loading.threads import map_ahead
 
 _IMAGES_PER_TASK = 4  # few, so that one batch of large photos occupies several threads
+# Far, so that decoding goes on while the consumer captures its model.
+_BYTES_AHEAD, _IMAGES_AHEAD = 256 * 2**20, 2048
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,7 +35,12 @@ class Batches:
         return -(-len(self.samples) // self.size)
 
     def __iter__(self) -> Iterator[torch.Tensor | tuple[torch.Tensor, torch.Tensor]]:
-        arrays = map_ahead(self._prepared, self.samples, _IMAGES_PER_TASK)
+        if not self.samples:
+            return
+        first = self._prepared(self.samples[0])
+        ahead = min(_BYTES_AHEAD // first.nbytes, _IMAGES_AHEAD)
+        rest = map_ahead(self._prepared, self.samples[1:], _IMAGES_PER_TASK, ahead)
+        arrays = chain([first], rest)
         for start in range(0, len(self.samples), self.size):
             images = torch.from_numpy(np.stack(list(islice(arrays, self.size)))).to(self.device, self.dtype)
             labels = [sample.label for sample in self.samples[start : start + self.size]]

@@ -17,3 +17,10 @@ def test_work_runs_in_parallel_and_ahead_of_the_consumer_but_not_far(monkeypatch
     assert next(results) == 0
     assert 8 <= len(started) <= (2 * 8 + 1) * 3
     assert list(results) == list(range(1, 1000))
+
+
+def test_work_goes_on_for_as_many_items_as_asked():
+    reached = threading.Event()
+    results = threads.map_ahead(lambda number: number == 500 and reached.set(), range(1000), 4, ahead=500)
+    next(results)
+    assert reached.wait(30)
