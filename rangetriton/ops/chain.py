@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import itertools
+import operator
 import os
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -50,9 +51,7 @@ def run_chain(
         # The map is the whole row, which a layer's kernel would take for a map per feature.
         maps = torch.nn.functional.linear(maps, weight, bias)
         weight, chain = None, chain._replace(layer=None)
-    result = _allocate(
-        _cached_shape(maps.shape, None if weight is None else weight.shape, chain), maps, chain
-    )
+    result = _allocate(maps, weight, chain)
     if result.numel() == 0:
         return from_maps(result, chain.output_axes)
 
@@ -126,34 +125,37 @@ def _kernel_view(maps: Tensor, chain: Chain) -> Tensor:
     return maps.flatten(2) if maps.ndim > _MOST_KERNEL_AXES else maps
 
 
-def _result_shape(maps: Tensor, weight: Tensor | None, chain: Chain) -> torch.Size:
-    if weight is not None:
-        layer = _layer(weight, None, chain)
-        maps = portable.run_layer(maps, layer)
-    return (maps if chain.window is None else portable.slide(maps, chain.window)).shape
-
-
-@functools.lru_cache(maxsize=4096)
-def _cached_shape(shape: torch.Size, weight: torch.Size | None, chain: Chain) -> torch.Size:
-    if weight is None and chain.window is None:
-        return shape
-    empty = functools.partial(torch.empty, device="meta")
-    return _result_shape(empty(shape), None if weight is None else empty(weight), chain)
-
-
-def _allocate(shape: Sequence[int], maps: Tensor, chain: Chain) -> Tensor:
+def _allocate(maps: Tensor, weight: Tensor | None, chain: Chain) -> Tensor:
     """The result keeps the input's layout, except that layers write channels-last."""
+    sizes = maps.shape[1:]
+    if weight is not None or chain.window is not None:
+        is_fixed = all(isinstance(size, int) for size in sizes)
+        sizes = (_cached_sample_shape if is_fixed else _sample_shape)(
+            sizes, None if weight is None else weight.shape, chain
+        )
+    shape = (maps.shape[0], *sizes)
     if chain.contiguous or not (chain.layer or maps.stride(1) == 1):
         return maps.new_empty(shape)
-    return maps.new_empty((shape[0], *shape[2:], shape[1])).movedim(-1, 1)
+    *positions, sample = itertools.accumulate((sizes[0], *sizes[:0:-1]), operator.mul)
+    return maps.new_empty_strided(shape, (sample, 1, *positions[::-1]))
+
+
+def _sample_shape(sizes: torch.Size, weight: torch.Size | None, chain: Chain) -> torch.Size:
+    """Of one sample's result. A symbolic batch would slow the compiler down, and add guards to it."""
+    maps = torch.empty((1, *sizes), device="meta")
+    if weight is not None:
+        maps = portable.run_layer(maps, _layer(torch.empty(weight, device="meta"), None, chain))
+    return (maps if chain.window is None else portable.slide(maps, chain.window)).shape[1:]
+
+
+_cached_sample_shape = functools.lru_cache(maxsize=4096)(_sample_shape)
 
 
 def _describe_result(x: Tensor, weight: Tensor | None, *rest: object) -> Tensor:
     *_, flags, _starts, _entries, _rule, spec = rest
     assert isinstance(flags, Tensor) and isinstance(spec, str)
     chain = decode(spec)
-    maps = to_maps(x, chain.axes, flags.shape[1])
-    return from_maps(_allocate(_result_shape(maps, weight, chain), maps, chain), chain.output_axes)
+    return from_maps(_allocate(to_maps(x, chain.axes, flags.shape[1]), weight, chain), chain.output_axes)
 
 
 # An opaque operator, not a `triton_op`: Inductor leaves its tiles and alignment hints alone.

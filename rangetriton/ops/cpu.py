@@ -1,4 +1,4 @@
-"""One tail on the CPU, through Inductor. Campaigns call it chain by chain.
+"""A large tail on the CPU, through Inductor. Campaigns call it chain by chain.
 
 Only the healthy path is compiled, for any shape and for all rules at once, so a network needs few kernels.
 """
@@ -15,42 +15,32 @@ from rangetriton.ops import portable
 from rangetriton.ops.compiler import compile_apart
 from rangetriton.rules import NON_FINITE, OUT_OF_BOUNDS
 
-# Below this many elements a compiled call saves nothing.
-_WORTH_COMPILING = 2**17
+# A tensor with fewer elements stays in the cache, where a few passes cost no more than one compiled call.
+_WORTH_COMPILING = 2**20
 
 
 def run_tail(x: Tensor, tail: Tail) -> Tensor:
-    site, channels_last = tail.site, x.movedim(1, -1)
-    if site is None or torch.compiler.is_compiling() or not _is_worth_compiling(channels_last, tail):
+    site, norm, residual, channels_last = tail.site, tail.norm, tail.residual, x.movedim(1, -1)
+    # Compiling takes seconds, and only a residual block's tail runs faster for it.
+    if site is None or norm is None or residual is None or not _is_worth_compiling(channels_last, tail):
         return portable.run_tail(x, tail)
-    x = portable.run_flips(x, tail.flips)
-    operands = (
-        _as_rows(x),
-        None if tail.norm is None else affine_of(tail.norm),
-        None if tail.scale is None else tail.scale.detach(),
-        None if tail.residual is None else _as_rows(tail.residual),
-        site.limits.expand(2, x.shape[1]).clone(memory_format=torch.contiguous_format),
+    limits = site.limits.expand(2, x.shape[1]).clone(memory_format=torch.contiguous_format)
+    y, *counts = _compiled(x.dtype, tail.activation, tail.slope)(
+        _as_rows(portable.run_flips(x, tail.flips)), affine_of(norm), _as_rows(residual), limits
     )
-    kind = (x.dtype, *(part is None for part in operands))
-    y, *counts = _compiled(kind, tail.activation, tail.slope, tail.site_on_input)(*operands)
     y = y.view(channels_last.shape).movedim(-1, 1)
     outside, non_finite = (count.view(len(x), -1).sum(1) > 0 for count in counts)
     site.flags.bitwise_or_(OUT_OF_BOUNDS * outside + NON_FINITE * non_finite)
-    for row in outside.nonzero().flatten().tolist() if site.rule != "monitor" else ():
-        one = slice(row, row + 1)
-        if tail.site_on_input:
-            residual = None if tail.residual is None else tail.residual[one]
-            again = tail._replace(flips=None, residual=residual, site=site._replace(flags=site.flags[one]))
-            y[one] = portable.run_tail(x[one], again)
-        else:
-            y[one] = reference.restrict(y[one], site.limits, site.rule)
+    if site.rule != "monitor" and len(rows := outside.nonzero().flatten()):
+        y[rows] = reference.restrict(y[rows], site.limits, site.rule)
     return y
 
 
 def _is_worth_compiling(channels_last: Tensor, tail: Tail) -> bool:
-    is_bare = tail.norm is None and tail.residual is None and tail.activation == "identity"
+    if torch.compiler.is_compiling() or tail.scale is not None or tail.site_on_input:
+        return False
     is_large = channels_last.numel() >= _WORTH_COMPILING and channels_last.shape[-1] > 1
-    return is_large and not is_bare and channels_last.is_contiguous() and channels_last.dtype != torch.float64
+    return is_large and channels_last.is_contiguous() and channels_last.dtype != torch.float64
 
 
 def _as_rows(x: Tensor) -> Tensor:
@@ -66,17 +56,12 @@ def affine_of(norm: Norm) -> Tensor:
 
 
 @functools.cache
-def _compiled(
-    kind: tuple[object, ...], activation: str, slope: float, site_on_input: bool
-) -> Callable[..., tuple[Tensor, ...]]:
-    def watched(
-        x: Tensor, affine: Tensor | None, scale: Tensor | None, residual: Tensor | None, limits: Tensor
-    ) -> tuple[Tensor, ...]:
+def _compiled(dtype: torch.dtype, activation: str, slope: float) -> Callable[..., tuple[Tensor, ...]]:
+    def watched(x: Tensor, affine: Tensor, residual: Tensor, limits: Tensor) -> tuple[Tensor, ...]:
         """The result, and each row's number of values out of bounds and not finite: sums vectorise best."""
-        x = x if affine is None else (x * affine[0] + affine[1]).to(x.dtype)
-        entered = portable.run_tail(x, Tail(scale=scale, residual=residual))
+        entered = (x * affine[0] + affine[1]).to(dtype) + residual
         y = portable.run_tail(entered, Tail(activation=activation, slope=slope))
-        checked = (entered if site_on_input else y).float()
+        checked = y.float()
         inside = (checked >= limits[0]) & (checked <= limits[1])
         finite = (entered.float().abs() < torch.inf) & (checked.abs() < torch.inf)
         return y, torch.where(inside, 0.0, 1.0).sum(1), torch.where(finite, 0.0, 1.0).sum(1)

@@ -90,7 +90,11 @@ def guard(x: Tensor, entered: Tensor | None, limits: Tensor, rule: str) -> tuple
         if _is_within(x, low, high) and (entered is None or _is_within(entered, -_LARGEST, _LARGEST)):
             return None, x
     found = reference.detect(x, limits, entered)
-    return found, x if may_look and not found.any() else reference.restrict(x, limits, rule)
+    if not may_look:
+        return found, reference.restrict(x, limits, rule)
+    if rule != "monitor" and len(rows := found.nonzero().flatten()):  # few samples of a batch alarm
+        x = x.clone().index_put_((rows,), reference.restrict(x[rows], limits, rule))
+    return found, x
 
 
 def _is_free_to_look_at(x: Tensor) -> bool:

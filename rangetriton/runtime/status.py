@@ -39,7 +39,8 @@ def conclude(outputs: Sequence[Tensor], owners: Sequence[Owner], flags: Tensor, 
     """The outputs, then a `Status`, then `alarmed`. `spoil` makes non-finite samples' answers unusable."""
     sites, batch = flags.shape
     alarmed = (flags & OUT_OF_BOUNDS) != 0
-    order = torch.arange(sites, device=flags.device).unsqueeze(1)
+    # Without the dtype, onnxruntime warns at every load of an export.
+    order = torch.arange(sites, dtype=torch.int64, device=flags.device).unsqueeze(1)
     first = torch.where(alarmed, order, sites).amin(0)
     non_finite = (flags & NON_FINITE).amax(0) != 0
     for x, owner in zip(outputs, owners, strict=True):

@@ -51,7 +51,7 @@ def test_float16_overflow_is_non_finite(tmp_path):
     assert assert_same(run_onnx(path, x), module, x).non_finite.tolist() == [False, False, True, True]
 
 
-def test_names_operators_and_description(tmp_path):
+def test_names_operators_and_description(tmp_path, capfd):
     def forward(self, tokens, *, extra):
         logits = self.head(self.embedding(tokens).mean(1) + extra["shift"])
         return {"logits": logits, "label": logits.argmax(1)}
@@ -66,6 +66,7 @@ def test_names_operators_and_description(tmp_path):
     assert not stored.functions and {node.domain for node in stored.graph.node} == {""}
     assert __file__.encode() not in path.read_bytes()
     session = onnx_session(path)
+    assert "W:onnxruntime" not in capfd.readouterr().err
     inputs = {x.name: x.shape for x in session.get_inputs()}
     assert inputs == {"tokens": ["batch", 5], "extra.shift": ["batch", 6]}
     assert [x.name for x in session.get_outputs()] == ["logits", "label", *rt.Status._fields]

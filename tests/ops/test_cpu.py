@@ -1,4 +1,3 @@
-import pytest
 import torch
 
 from rangetriton.kernels.operands import Norm, Site, Tail
@@ -6,8 +5,7 @@ from rangetriton.ops import cpu, portable
 from rangetriton.rules import RULES
 
 
-@pytest.mark.parametrize(("activation", "site_on_input"), [("relu", False), ("sigmoid", True)])
-def test_one_kernel_serves_every_rule_and_shape(monkeypatch, activation, site_on_input):
+def test_one_kernel_serves_every_rule_and_shape(monkeypatch):
     monkeypatch.setattr(cpu, "_WORTH_COMPILING", 0)
     for number, rule in enumerate(RULES):
         channels = 19 + number
@@ -15,9 +13,10 @@ def test_one_kernel_serves_every_rule_and_shape(monkeypatch, activation, site_on
         x[1:, 2, 1, 0] = torch.tensor([1e30, -torch.inf, torch.nan, -1e30])
         norm = Norm(torch.randn(channels), torch.rand(channels) + 1, *torch.rand(2, channels), 1e-5)
         limits = torch.tensor([[-20.0], [20.0]]).expand(2, channels if number % 2 else 1)
-        tail = Tail(norm=norm, residual=residual, activation=activation, site_on_input=site_on_input)
+        tail = Tail(norm=norm, residual=residual, activation="relu")
         ours, theirs = (Site(limits, torch.zeros(5, dtype=torch.int32), rule) for _ in range(2))
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
             result = cpu.run_tail(x, tail._replace(site=ours))
         torch.testing.assert_close(result, portable.run_tail(x, tail._replace(site=theirs)), equal_nan=True)
         assert ours.flags.tolist() == theirs.flags.tolist() != [0] * 5
+    assert cpu._compiled.cache_info().currsize
