@@ -7,6 +7,7 @@ Their weight faults hit a whole batch, so for faults that are fresh per sample t
 import copy
 import random
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
@@ -83,6 +84,28 @@ def in_place(model: nn.Module, images: Tensor, target: str, count: int, batch: i
         return logits
 
     return lambda: _answers(run, images, 1)
+
+
+def hooks(model: nn.Module, images: Tensor, target: str, count: int, batch: int) -> Trials:
+    """Whole passes of any model. They flip the sign of a weight in place, or of an output by a hook."""
+    model = copy.deepcopy(model)
+    layers = [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.Linear)]
+
+    def negate_one(values: Tensor) -> None:
+        values[tuple(map(random.randrange, values.shape))].neg_()
+
+    def run(x: Tensor) -> Tensor:
+        with ExitStack() as undo:
+            for row, layer in enumerate(random.choices(layers, k=count * len(x))):
+                if target == "neuron":
+                    hook = layer.register_forward_hook(lambda _, __, y, row=row: negate_one(y[row % len(y)]))
+                    undo.callback(hook.remove)
+                else:
+                    weight = layer.weight.detach()[tuple(map(random.randrange, layer.weight.shape))]
+                    undo.callback(weight.neg_().neg_)
+            return model(x)
+
+    return lambda: _answers(run, images, batch if target == "neuron" else 1)
 
 
 PEERS = {"PyTorchFI": pytorchfi, "MRFI": mrfi, "Flip in place": in_place}

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from rangetriton.bounds import Bounds
 from rangetriton.campaigns.comparison import Comparison
+from rangetriton.campaigns.digests import batch_holding
 from rangetriton.campaigns.experiment import Experiment, Folder
 from rangetriton.campaigns.fault_model import FaultModel, Faults
 from rangetriton.campaigns.judges import Judge
@@ -94,5 +95,7 @@ def replay(
 ) -> Replay:
     """Run one trial of a result or a results folder alone, and show where it first left its bounds."""
     result = result if isinstance(result, CampaignResult) else CampaignResult.load(result)
-    with Experiment(model, batches, bounds, judge, strict=strict, distributed=False) as experiment:
+    digest = result.digest_of(result.row(trial, result.rules[0])["sample"])
+    batch = batch_holding(model, batches, digest)
+    with Experiment(model, batch or [], bounds, judge, strict=strict, distributed=False) as experiment:
         return experiment.replay(result, trial, rule)

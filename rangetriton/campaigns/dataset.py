@@ -5,12 +5,11 @@ decodes each image once, and holds only the samples in use in memory.
 """
 
 import hashlib
-import math
 import operator
+import sys
 from bisect import bisect_right
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -18,8 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rangetriton import samples, trees
+from rangetriton import trees
 from rangetriton.batches import Batch, read_batches
+from rangetriton.campaigns.digests import Alike
 from rangetriton.campaigns.spool import Block, Spool, bytes_of
 from rangetriton.errors import RangetritonError
 
@@ -119,54 +119,36 @@ class Dataset:
 
     def _read(self, source: Tensor | Iterable[Any]) -> Generator[None, None, None]:
         """Store a batch at each step, and stop as soon as it is clear that the rest will not fit."""
-        spool, least = self._spool, math.inf
-        length = 1 if isinstance(source, Mapping) else operator.length_hint(source)
-        for number, batch in enumerate(read_batches(self._model, source), 1):
-            # Not counting the last batch, which may be short.
+        spool, smallest = self._spool, sys.maxsize
+        length = 1 if isinstance(source, Mapping | Batch) else operator.length_hint(source)
+        for done, batch in enumerate(
+            [source] if isinstance(source, Batch) else read_batches(self._model, source)
+        ):
+            # The batches that follow, but for the last, which may be short.
             ahead = (
-                (length - len(self)) // batch.size - 1 if isinstance(source, Tensor) else length - number - 1
-            )
-            call, before = (batch.args, batch.kwargs), spool.size
-            spool.expected = before + ahead * sum(x.nbytes for x in trees.flatten(call)[0])
-            if samples.listed_images(self._model, *call):
-                for row in range(batch.size):
-                    self._store(samples.select(call, [row], batch.size, listed=True), 1, listed=True)
-            else:
-                self._store(call, batch.size, listed=False)
+                (length - len(self)) // batch.size if isinstance(source, Tensor) else length - done - 1
+            ) - 1
+            before, (tensors, _) = spool.size, trees.flatten((batch.args, batch.kwargs))
+            spool.expected = before + ahead * sum(x.nbytes for x in tensors)
+            for alike in Alike.in_batch(self._model, batch):
+                self._store(alike)
             self._labels.append(_classes(batch))
             self.has_labels |= batch.labels is not None
-            least = min(least, spool.size - before)
-            spool.require_room(ahead * int(least))
+            smallest = min(smallest, spool.size - before)
+            spool.require_room(ahead * smallest)
             yield
 
-    def _store(self, call: Call, count: int, listed: bool) -> None:
-        tensors, structure = trees.flatten(call)
-        if kind := structure.opaque():
-            raise RangetritonError(f"A campaign cannot keep an input of type {kind.__name__}. Pass tensors.")
-        slots, blocks, contents = [], [], []
-        for tensor in tensors:
-            has_rows, content = not listed and tensor.shape[:1] == (count,), bytes_of(tensor)
-            shape = (1, *tensor.shape[1:]) if has_rows else tuple(tensor.shape)
-            shared = None if has_rows or listed else hashlib.sha256(content).digest()
-            slots.append(_Slot(shape, tensor.dtype, tensor.device, shared))
-            blocks.append(self._spool.write(tensor if has_rows else tensor[None]))
-            rows = np.asarray(content).reshape(count if has_rows else 1, -1 if len(content) else 0)
-            contents.append((repr((shape, tensor.dtype)).encode(), rows))
-        digest_of = partial(_digest, repr(structure).encode(), contents)
+    def _store(self, alike: Alike) -> None:
+        slots, blocks = [], []
+        for x in alike.tensors:
+            shared = None if alike.has_rows(x) or alike.listed else hashlib.sha256(bytes_of(x)).digest()
+            slots.append(_Slot(alike.shape_for_one(x), x.dtype, x.device, shared))
+            blocks.append(self._spool.write(x if alike.has_rows(x) else x[None]))
+        self._groups.append(_Group(_Form(alike.structure, alike.listed, tuple(slots)), blocks))
+        self._starts.append(len(self) + alike.size)
         # One thread would hash images more slowly than a GPU runs them.
-        each = self._threads.map if sum(rows[0].nbytes for _, rows in contents) > _WORTH_A_THREAD else map
-        self._digests.append(np.frombuffer(b"".join(each(digest_of, range(count))), "<i8"))
-        self._groups.append(_Group(_Form(structure, listed, tuple(slots)), blocks))
-        self._starts.append(len(self) + count)
-
-
-def _digest(structure: bytes, contents: list[tuple[bytes, np.ndarray]], row: int) -> bytes:
-    """Of one sample, from each tensor's description and its rows of bytes. A shared tensor has one row."""
-    digest = hashlib.sha256(structure)
-    for description, rows in contents:
-        digest.update(description)
-        digest.update(rows[row % len(rows)].data)
-    return digest.digest()[:8]
+        is_large = sum(x.nbytes for x in alike.tensors) > alike.size * _WORTH_A_THREAD
+        self._digests.append(alike.digests(self._threads.map if is_large else map))
 
 
 def _classes(batch: Batch) -> np.ndarray | None:

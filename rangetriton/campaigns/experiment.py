@@ -1,16 +1,11 @@
 """A model, its data and its bounds, prepared once for any number of campaigns."""
 
 import functools
-import hashlib
 import os
 import re
-import shutil
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from importlib import metadata
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -18,27 +13,23 @@ import torch
 from torch import Tensor, nn
 
 from rangetriton.bounds import Bounds
-from rangetriton.campaigns import causes, formats, stopping
+from rangetriton.campaigns import causes
 from rangetriton.campaigns.comparison import Comparison
 from rangetriton.campaigns.dataset import Dataset
 from rangetriton.campaigns.fault_model import FaultModel, whole_number
-from rangetriton.campaigns.judges import Judge, Top1, describe, judge_for
+from rangetriton.campaigns.judges import Judge, judge_for
 from rangetriton.campaigns.lowering import Engine
+from rangetriton.campaigns.manifests import manifest_of, subject_of
 from rangetriton.campaigns.replays import Replay, replay_row
 from rangetriton.campaigns.results import CampaignResult, flips_of
-from rangetriton.campaigns.sampling import Sampler
 from rangetriton.campaigns.schedule import Progress, Schedule
 from rangetriton.campaigns.settings import (
     DEFAULT_RULES,
     MOST_TRIALS,
-    FaultedLayer,
-    Manifest,
     Settings,
-    Subject,
 )
-from rangetriton.campaigns.spool import bytes_of
 from rangetriton.campaigns.staging import batchable_fit
-from rangetriton.campaigns.store import Store, mismatch
+from rangetriton.campaigns.store import Store, mismatch, results_folder
 from rangetriton.campaigns.tables import Answers, answers_in
 from rangetriton.campaigns.team import Team
 from rangetriton.campaigns.units import Routes, Worker
@@ -85,7 +76,7 @@ class Experiment:
                 args, kwargs = self._dataset.call([0, 0] if is_batched else [0])
                 self.judge = judge or judge_for(self.model(*args, **kwargs))
             self._dataset.read_rest()
-            self.subject = self._subject()
+            self.subject = subject_of(self._executor, self.bounds, self._dataset, self.judge)
             on_error.pop_all()
         self._routes = functools.cache(self._make_routes)
 
@@ -153,9 +144,8 @@ class Experiment:
     def replay(self, result: CampaignResult, trial: int, rule: str | None = None) -> Replay:
         """Run one trial alone, under `rule` or the campaign's first. The data may be in any order."""
         self._require_own(result, data=False)
-        row = result.row(whole_number("trial", trial, 0, MOST_TRIALS), rule or result.rules[0])
-        digest = result.samples["digest"].to_numpy()[result.samples["sample"].to_numpy() == row["sample"]]
-        matches = np.flatnonzero(np.isin(self._dataset.digests, digest))
+        row = result.row(trial, rule or result.rules[0])
+        matches = np.flatnonzero(self._dataset.digests == result.digest_of(row["sample"]))
         if not len(matches):
             raise RangetritonError(f"Trial {trial} ran on sample {row['sample']}, which is not in this data.")
         sample = int(matches[0])
@@ -172,16 +162,18 @@ class Experiment:
     ) -> list[CampaignResult]:
         """Run campaigns whose settings differ only in their faults."""
         team, worker = self.team, Worker(self._routes(campaigns[0].engine), campaigns, answers)
-        manifests = list(map(self._manifest, campaigns, worker.samplers))
+        manifests = [
+            manifest_of(settings, self.subject, worker.engine, sampler.places)
+            for settings, sampler in zip(campaigns, worker.samplers, strict=True)
+        ]
         everyones = team.gather((self.subject, campaigns))
         stores: list[Store] = []
-        with _results_folder(out, team.leads) as root, ExitStack() as opened:
+        with results_folder(out, team.leads) as root, ExitStack() as opened:
 
             def open_stores() -> None:
                 for rank, (subject, settings) in enumerate(everyones):
-                    if other := mismatch(subject, self.subject) or (
-                        settings != campaigns and "other settings"
-                    ):
+                    other = mismatch(subject, self.subject) or (settings != campaigns and "other settings")
+                    if other:
                         raise RangetritonError(
                             f"Worker {rank} has {other}. All workers must make the same call."
                         )
@@ -214,90 +206,8 @@ class Experiment:
         )
 
     def _require_own(self, result: CampaignResult, data: bool) -> None:
-        stored = result.manifest.subject
-        own = (
-            self.subject
-            if data
-            else replace(self.subject, data=stored.data, samples=stored.samples, labelled=stored.labelled)
-        )
+        stored, own = result.manifest.subject, self.subject
+        if not data:
+            own = replace(own, data=stored.data, samples=stored.samples, labelled=stored.labelled)
         if other := mismatch(stored, own):
             raise RangetritonError(f"This result was made with {other}.")
-
-    def _subject(self) -> Subject:
-        dataset, model, is_classifier = self._dataset, self.model, isinstance(self.judge, Top1)
-        if is_classifier and dataset.has_labels and dataset.labels is None:
-            raise RangetritonError(
-                "Labels must be a class number for every sample. Fix them, or leave them out."
-            )
-        labels = dataset.labels if is_classifier else None
-        tensors = [*model.parameters(), *model.buffers()]
-        layout = re.sub(r" at 0x\w+", "", repr(model))
-        return Subject(
-            model=_digest(layout.encode(), *map(bytes_of, tensors)),
-            bounds=_digest(repr(self.bounds.sites).encode(), bytes_of(self._executor.limits)),
-            data=_digest(dataset.digests.tobytes(), b"" if labels is None else labels.tobytes()),
-            samples=len(dataset),
-            labelled=labels is not None,
-            judge=describe(self.judge),
-            dtype=str(_working_dtype(tensors)).removeprefix("torch."),
-        )
-
-    def _manifest(self, settings: Settings, sampler: Sampler) -> Manifest:
-        elements: dict[tuple[str, str], int] = {}
-        for place in sampler.places:
-            elements[place.target, place.layer] = (
-                elements.get((place.target, place.layer), 0) + place.elements
-            )
-        sizes = {key: weight.numel() for key, weight in self.model.named_parameters()}
-        injected = sum(sizes.get(key, 0) for key in {place.weight_key for place in sampler.places})
-        device = self._executor.limits.device
-        return Manifest(
-            settings,
-            self.subject,
-            tuple(FaultedLayer(*key, count) for key, count in elements.items()),
-            self.bounds.sites,
-            never_injected=1 - injected / max(1, sum(sizes.values())),
-            alpha=stopping.alpha_of(settings),
-            environment={
-                **{
-                    d.name: d.version
-                    for name in ("rangetriton", "triton")
-                    for d in metadata.distributions(name=name)
-                },
-                "torch": str(torch.__version__),
-                "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-            },
-        )
-
-
-def _digest(*parts: bytes | memoryview) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    return digest.hexdigest()[:32]
-
-
-def _working_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
-    largest = max((x for x in tensors if x.is_floating_point()), key=Tensor.numel, default=torch.empty(0))
-    kind = largest.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else largest.dtype
-
-
-@contextmanager
-def _results_folder(out: Folder | None, leads: bool) -> Iterator[Path]:
-    """`out`, or a temporary folder, which stays only if an interruption leaves finished trials in it."""
-    if out is not None or not leads:
-        yield Path(out or ".")
-        return
-    folder, keep = Path(tempfile.mkdtemp(prefix="rangetriton-")), False
-    try:
-        yield folder
-    except BaseException as error:
-        if keep := any(folder.glob(f"**/{formats.PARTS}/trials-*")):
-            error.add_note(
-                f"The finished trials are kept. To go on, repeat the call with out={str(folder)!r}."
-            )
-        raise
-    finally:
-        if not keep:
-            shutil.rmtree(folder)

@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rangetriton.campaigns import formats
-from rangetriton.campaigns.fault_model import Faults
+from rangetriton.campaigns.fault_model import Faults, whole_number
 from rangetriton.campaigns.metrics import CELLS, OUTCOMES, TRAITS, Healthy, Rates, cells_of, positions_in
-from rangetriton.campaigns.settings import Manifest
+from rangetriton.campaigns.settings import MOST_TRIALS, Manifest
 from rangetriton.campaigns.statistics import Paired
 from rangetriton.errors import RangetritonError
 from rangetriton.faults import Flip
@@ -131,10 +131,15 @@ class CampaignResult(Mapping[str, Rates]):
 
     def row(self, trial: int, rule: str) -> dict[str, Any]:
         """One row of the trial table."""
+        trial = whole_number("trial", trial, 0, MOST_TRIALS)
         for rows in self._rows_of(rule, formats.TRIAL_SCHEMA.names):
             for found in rows.filter(pc.equal(rows["trial"], trial)).to_pylist():
                 return found
         raise RangetritonError(f"There is no trial {trial}: this campaign has {self.trial_count:,}, from 0.")
+
+    def digest_of(self, sample: int) -> int:
+        """What tells that sample's input from others, in any order of the data."""
+        return self.samples.filter(pc.field("sample") == sample)["digest"][0].as_py()
 
     def flips(self, trial: int) -> list[Flip]:
         """A trial's flips, ready for `checked(..., flips=)` on its sample."""

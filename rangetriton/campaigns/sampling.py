@@ -98,13 +98,8 @@ def distinct(randoms: Tensor, counts: Tensor, total: int) -> Tensor:
 def chosen_places(faults: Faults, places: Sequence[Place]) -> list[int]:
     """The positions in `places` that `faults` selects. A weight that several layers share counts once."""
     candidates = [i for i, place in enumerate(places) if place.target == faults.target]
-    patterns = (
-        ["*"]
-        if faults.layers is None
-        else [faults.layers]
-        if isinstance(faults.layers, str)
-        else faults.layers
-    )
+    layers = faults.layers if faults.layers is not None else "*"
+    patterns = [layers] if isinstance(layers, str) else layers
     by_kind = faults.layers in ("conv", "linear")  # in a list, these are names like any other
     chosen: set[int] = set()
     for pattern in patterns:

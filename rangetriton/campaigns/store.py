@@ -1,6 +1,8 @@
 """The folder of a running campaign. Each finished piece of work is a file, so a kill loses only the next."""
 
+import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -127,3 +129,23 @@ class Store:
         return sorted(
             path for path, (first, last) in spans.items() if int(first) < stop and int(last) >= start
         )
+
+
+@contextmanager
+def results_folder(out: str | os.PathLike[str] | None, leads: bool) -> Iterator[Path]:
+    """`out`, or a temporary folder, which stays only if an interruption leaves finished trials in it."""
+    if out is not None or not leads:
+        yield Path(out or ".")
+        return
+    folder, keep = Path(tempfile.mkdtemp(prefix="rangetriton-")), False
+    try:
+        yield folder
+    except BaseException as error:
+        if keep := any(folder.glob(f"**/{formats.PARTS}/trials-*")):
+            error.add_note(
+                f"The finished trials are kept. To go on, repeat the call with out={str(folder)!r}."
+            )
+        raise
+    finally:
+        if not keep:
+            shutil.rmtree(folder)

@@ -109,24 +109,21 @@ class Worker:
             self._baseline = None  # before the next takes as much memory again
             self._baseline = route.baseline(unit.samples)
         baseline, names = self._baseline, Names(self._baseline.places, rules, self.engine.sites)
-        samples = self._judged(baseline)
-        kept = samples.answers.eligible[np.searchsorted(unit.samples, unit.choices)]
+        own = self._judged(baseline)
+        answers = own.answers if self.answers is None else Answers(*(x[own.numbers] for x in self.answers))
+        kept = answers.eligible[np.searchsorted(unit.samples, unit.choices)]
         table = formats.TRIAL_SCHEMA.empty_table()
         if kept.any():
             wanted, trials = int(unit.missing[:, kept].sum()), self._draw(unit, kept, baseline.places)
             outcomes = route.run(baseline, trials, rules, lambda share: partway(int(share * (wanted - 1))))
             if self._retry is not None:
                 self._retry.run(baseline, trials, rules, outcomes)
-            table = trial_rows(
-                np.tile(unit.trials[kept], len(unit.campaigns)), trials, outcomes, samples, names
-            )
+            numbers = np.tile(unit.trials[kept], len(unit.campaigns))
+            table = trial_rows(numbers, trials, outcomes, own._replace(answers=answers), names)
         healthy, unseen = formats.HEALTHY_SCHEMA.empty_table(), np.zeros((len(unit.campaigns), 0), bool)
         if unit.unseen is not None:
             outcomes = route.run(baseline, Trials.fault_free(len(unit.samples)), rules, lambda share: None)
-            healthy, unseen = (
-                healthy_rows(outcomes, samples._replace(answers=self._own_answers(baseline)), names),
-                unit.unseen,
-            )
+            healthy, unseen = healthy_rows(outcomes, own, names), unit.unseen
         size = len(table) // len(unit.campaigns)
         return [
             Piece(
@@ -138,21 +135,11 @@ class Worker:
         ]
 
     def _judged(self, baseline: Baseline) -> Samples:
-        numbers = baseline.samples
-        answers = (
-            self._own_answers(baseline)
-            if self.answers is None
-            else Answers(*(x[numbers] for x in self.answers))
-        )
-        return Samples(numbers, self.dataset.digests[numbers], self._labels(baseline), answers)
-
-    def _labels(self, baseline: Baseline) -> np.ndarray | None:
-        labels = self.dataset.labels
-        return labels[baseline.samples] if labels is not None and isinstance(self.route.judge, Top1) else None
-
-    def _own_answers(self, baseline: Baseline) -> Answers:
-        labels = self._labels(baseline)
-        return Answers(baseline.classes, baseline.finite & (labels is None or baseline.classes == labels))
+        numbers, labels, eligible = baseline.samples, None, baseline.finite
+        if self.dataset.labels is not None and isinstance(self.route.judge, Top1):
+            labels = self.dataset.labels[numbers]
+            eligible = eligible & (baseline.classes == labels)
+        return Samples(numbers, self.dataset.digests[numbers], labels, Answers(baseline.classes, eligible))
 
     def _draw(self, unit: Unit, kept: np.ndarray, places: tuple[Place, ...]) -> Trials:
         """The `kept` trials of each campaign in turn."""

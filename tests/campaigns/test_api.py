@@ -54,6 +54,17 @@ def test_a_trial_replays_from_a_shuffling_loader_and_a_folder(small, tmp_path):
     assert (replay.answer.predicted, replay.first_site) == (row["predicted"], row["first_site"])
 
 
+def test_a_replay_reads_no_further_than_its_sample(small):
+    model, images, bounds = small
+    result = rt.campaign(model, images, bounds, trials=1e1)
+    trial = min(range(10), key=lambda trial: result.row(trial, "monitor")["sample"])
+    sample, batches = result.row(trial, "monitor")["sample"], iter(images.split(1))
+    assert rt.replay(model, batches, bounds, result, trial).input.equal(images[[sample]])
+    assert len(list(batches)) == len(images) - sample - 1
+    with pytest.raises(RangetritonError, match="not in this data"):
+        rt.replay(model, images + 1, bounds, result, trial)
+
+
 def test_compare_stores_both_engines(small, tmp_path):
     comparison = rt.compare(*small, rules=rt.RULES, trials=100, out=tmp_path)
     assert (comparison.compared, comparison.differences) == (600, ())
