@@ -124,7 +124,20 @@ def compute(name, modifiers, sources):
         return _on_bits(name, modifiers, sources)
     if name in ("mul", "mad") and modifiers[0] in ("wide", "hi"):
         return _long_product(modifiers, sources)
+    if unknown := set(modifiers[name == "setp" : -1]) - {
+        "rn",
+        "lo",
+        "approx",
+        "full",
+        "ftz",
+        "NaN",
+        "relu",
+        "f32",
+    }:
+        raise NotImplementedError(f"{name}.{unknown}")
     values = [decode(bits, kind) for bits in sources]
+    if "f32" in modifiers[:-1]:  # mixed precision: the last source and the result are wide
+        kind, values[-1] = "f32", decode(sources[-1], "f32")
     if name == "setp" and len(values) == 2:
         return encode(_compare(modifiers[0], *values), "pred")
     if name in ("min", "max"):

@@ -102,7 +102,13 @@ class _Warp:
             raise MemoryFault("An access comes before the previous kernel has finished.")
         return self.block.memory
 
-    # The instructions that move data, by name.
+    # The instructions that do more than compute one register, by name.
+
+    def _setp(self, modifiers, targets, *sources):
+        halves = compute("setp", modifiers, [*map(self.get, sources)])
+        self.set_all(
+            targets.split("|"), [halves & 1, halves >> 16] if modifiers[-1].endswith("x2") else [halves]
+        )
 
     def _mov(self, modifiers, target, source):
         if isinstance(source, str) and source in self.block.parameters:
