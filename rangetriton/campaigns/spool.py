@@ -13,6 +13,7 @@ from rangetriton.errors import RangetritonError
 from rangetriton.reference import INTEGER_OF_WIDTH
 
 _LEVELS = 256
+_VALUES_AT_A_TIME = 1 << 22
 _WORTH_PACKING = 256 << 20  # bytes in all: a smaller file costs less than its packing
 
 
@@ -85,10 +86,23 @@ def _as_palette_images(images: Tensor) -> tuple[Tensor, Tensor] | None:
     """
     if images.ndim < 3 or not images.is_floating_point() or images.shape[2:].numel() < 4 * _LEVELS:
         return None
-    values = images.detach().flatten(2)
-    low, high = values.amin(2, keepdim=True).float(), values.amax(2, keepdim=True).float()
-    codes = (values - low).mul_((_LEVELS - 1) / (high - low)).nan_to_num_(0).round_().clamp_(0, _LEVELS - 1)
-    index, bits = codes.long(), INTEGER_OF_WIDTH[values.element_size()]
-    palettes = values.new_zeros(*values.shape[:2], _LEVELS).scatter_(2, index, values)
-    is_exact = palettes.gather(2, index).view(bits).equal(values.view(bits))
-    return (codes.byte().view(images.shape), palettes) if is_exact else None
+    codes, palettes = (
+        torch.empty_like(images, dtype=torch.uint8),
+        images.new_zeros(*images.shape[:2], _LEVELS),
+    )
+    bits, step = INTEGER_OF_WIDTH[images.element_size()], max(1, _VALUES_AT_A_TIME // images[0].numel())
+    for part, code, palette in zip(*(x.split(step) for x in (images.detach(), codes, palettes)), strict=True):
+        values = part.flatten(2)
+        low, high = values.amin(2, keepdim=True).float(), values.amax(2, keepdim=True).float()
+        level = (
+            (values - low)
+            .mul_((_LEVELS - 1) / (high - low))
+            .nan_to_num_(0)
+            .round_()
+            .clamp_(0, _LEVELS - 1)
+            .long()
+        )
+        if not palette.scatter_(2, level, values).gather(2, level).view(bits).equal(values.view(bits)):
+            return None
+        code.copy_(level.view(code.shape))
+    return codes, palettes

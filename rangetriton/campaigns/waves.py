@@ -136,13 +136,15 @@ class _Runner:
 
     def _pass_on(self, segment: int, run: Waiting, alarmed: np.ndarray) -> None:
         # A run that will hardly alarm again is the same under any rule, so it fills the first rule's batches.
-        is_calm = ~alarmed & (segment >= self.cohort.last[run.trials])
+        # An alarm right at the last flip is usually the only one.
+        last = self.cohort.last[run.trials]
+        is_calm = (segment == last) | (segment > last) & ~alarmed
         under = np.where(run.rules.any(1), np.where(is_calm, 0, run.rules.argmax(1)), -1)
         for rule in np.setdiff1d(under, -1).tolist():
             self.queues.add((segment + 1, rule), run.part(under == rule))
 
     def _judge(self, run: Waiting) -> None:
-        run = run.part(run.rules.any(1))
+        run = run.part(np.flatnonzero(run.rules.any(1)))
         if len(run.trials):
             pair = run.rows, self.cohort.healthy(self.cohort.end, run.trials)
             outputs = (self.stages.output(rows.read()) for rows in pair)

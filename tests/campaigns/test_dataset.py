@@ -61,7 +61,8 @@ def test_digests_are_those_that_stored_folders_hold(size):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_pictures_take_a_byte_a_value_and_anything_else_stays_exact(monkeypatch, dtype):
     monkeypatch.setattr(spool, "_WORTH_PACKING", 0)
-    images = pictures(4).to(dtype)
+    monkeypatch.setattr(spool, "_VALUES_AT_A_TIME", 40_000)
+    images = pictures(4).to(dtype, memory_format=torch.channels_last)
     with read(images) as dataset:
         assert dataset._spool.size == images.numel() + 4 * 3 * 256 * dtype.itemsize
     odd = images.clone()
@@ -69,7 +70,7 @@ def test_pictures_take_a_byte_a_value_and_anything_else_stays_exact(monkeypatch,
     batches = [images, odd, torch.randn_like(images), images]
     with read(batches) as dataset:
         (found,), _ = dataset.call(range(1, 15))
-        assert found.view(torch.uint8).equal(torch.cat(batches)[1:15].view(torch.uint8))
+        assert spool.bytes_of(found) == spool.bytes_of(torch.cat(batches)[1:15])
 
 
 def test_samples_that_will_not_fit_are_refused_after_the_first_batch(monkeypatch):
