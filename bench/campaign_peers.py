@@ -5,6 +5,7 @@ Their weight faults hit a whole batch, so for faults that are fresh per sample t
 """
 
 import copy
+import functools
 import random
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -91,16 +92,17 @@ def hooks(model: nn.Module, images: Tensor, target: str, count: int, batch: int)
     model = copy.deepcopy(model)
     layers = [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.Linear)]
 
-    def negate_one(values: Tensor) -> None:
-        values[tuple(map(random.randrange, values.shape))].neg_()
+    def negate(rows: Tensor, layer: nn.Module, args: object, output: Tensor) -> None:
+        output[(rows, *(torch.randint(size, rows.shape) for size in output.shape[1:]))] *= -1
 
     def run(x: Tensor) -> Tensor:
+        hit = torch.randint(len(layers), (count * len(x),))
         with ExitStack() as undo:
-            for row, layer in enumerate(random.choices(layers, k=count * len(x))):
+            for number in hit.unique().tolist():
+                layer, rows = layers[number], (hit == number).nonzero().flatten() % len(x)
                 if target == "neuron":
-                    hook = layer.register_forward_hook(lambda _, __, y, row=row: negate_one(y[row % len(y)]))
-                    undo.callback(hook.remove)
-                else:
+                    undo.callback(layer.register_forward_hook(functools.partial(negate, rows)).remove)
+                for _ in rows if target == "weight" else ():
                     weight = layer.weight.detach()[tuple(map(random.randrange, layer.weight.shape))]
                     undo.callback(weight.neg_().neg_)
             return model(x)

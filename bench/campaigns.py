@@ -110,6 +110,7 @@ def breadth(options: argparse.Namespace) -> str:
             for target in ("neuron", "weight"):
                 ours = functools.partial(experiment.run, [rt.Faults(target)], "clipper", trials)
                 calls = {"ours": ours, "plain": hooks(model, images, target, 1, len(images))}
+                median_seconds(calls, 1)  # warms both up
                 seconds = median_seconds(calls, options.rounds)
                 rows[-1] += [f"{trials / seconds['ours']:,.0f}", f"{len(images) / seconds['plain']:,.0f}"]
         print(*rows[-1], sep=" | ", flush=True)
