@@ -19,6 +19,8 @@ from rangetriton.kernels.operands import Norm
 from rangetriton.ops.cpu import affine_of
 from rangetriton.ops.spec import Slot
 
+# Inductor is to store a site's tensor before it takes the extremes, and not compute the values twice.
+SCREEN_OPTIONS = {"realize_reads_threshold": 0}
 # Their result is not finite wherever their input is not.
 _HIDE_NOTHING = {"silu", "gelu", "hardswish", "leaky_relu"}
 

@@ -16,9 +16,9 @@ INDUCTOR_OPTIONS: dict[str, Any] = {
 _SERIAL = itertools.count()
 
 
-def compile_apart(function: Callable[..., Any], dynamic: bool) -> Callable[..., Any]:
+def compile_apart(function: Callable[..., Any], dynamic: bool, **options: Any) -> Callable[..., Any]:
     """Compile `function` under a code object of its own, which is what Dynamo's recompile limit counts."""
     name = f"{function.__name__}_{next(_SERIAL)}"
     code = function.__code__.replace(co_name=name, co_qualname=name)
     twin = types.FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
-    return torch.compile(twin, dynamic=dynamic, options=dict(INDUCTOR_OPTIONS))
+    return torch.compile(twin, dynamic=dynamic, options=INDUCTOR_OPTIONS | options)

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from rangetriton.graph.analysis import Analysis
 from rangetriton.graph.fusion import fuse
 from rangetriton.graph.guards import insert_guards
-from rangetriton.graph.screening import insert_screens
+from rangetriton.graph.screening import SCREEN_OPTIONS, insert_screens
 from rangetriton.ops.compiler import compile_apart
 from rangetriton.ops.spec import Slot
 from rangetriton.runtime.regions import Lookup, Region
@@ -81,11 +81,11 @@ class Program:
         key = variant, compiled_for
         if key not in self._steps:
             step = self.step(variant)
-            self._steps[key] = step if compiled_for is None else self._compile(step)
+            self._steps[key] = step if compiled_for is None else self._compile(step, variant)
         return self._steps[key]
 
-    def _compile(self, step: Step) -> Step:
-        compiled = compile_apart(step, dynamic=False)
+    def _compile(self, step: Step, variant: Variant) -> Step:
+        compiled = compile_apart(step, dynamic=False, **SCREEN_OPTIONS if variant.run is InductorRun else {})
         varying = [
             [axis for axis, size in enumerate(node.meta["val"].shape) if isinstance(size, torch.SymInt)]
             for node in self.analysis.captured.inputs

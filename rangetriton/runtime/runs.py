@@ -89,10 +89,11 @@ class InductorRun(KernelRun):
         x = x.clone(memory_format=torch.channels_last if is_image else torch.preserve_format)
         maps = to_maps(x, axes, self.batch)
         limits, rule = site_limits(self.limits, slot, maps), axes.rule_in_effect(self.rule)
+        seen = x
         if slot.width > 1:
             # One pair of extremes cannot judge each channel, so a NaN stands for any value out of bounds.
             low, high = limits.reshape(2, -1, *[1] * (maps.ndim - 2))
-            maps = torch.where((maps >= low) & (maps <= high), maps, torch.nan)
+            seen = torch.where((maps >= low) & (maps <= high), maps, torch.nan)
         if x.numel():
-            rare.repair_(x, self.flags, maps.amin(), maps.amax(), limits, slot.row, rule, is_marked, *axes)
+            rare.repair_(x, self.flags, seen.amin(), seen.amax(), limits, slot.row, rule, is_marked, *axes)
         return x

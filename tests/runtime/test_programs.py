@@ -9,7 +9,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import rangetriton as rt
-from tests.models import SmallResNet, tiny_cnn, with_statistics
+from tests.models import SmallResNet, lambda_module, tiny_cnn, with_statistics
 
 FLIPS = [
     rt.Flip("neuron", "layer1.0.conv2", (3, 1, 0), 30, sample=0),
@@ -107,3 +107,17 @@ print(result.any().item(), status.out_of_bounds.tolist())
     environment = os.environ | {"TORCH_COMPILE_DISABLE": "1"}
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, cwd=tmp_path, text=True)
     assert output.strip() == "False [True, True]"
+
+
+def test_the_cpu_path_checks_a_slice_and_leaves_its_base_alone():
+    def forward(self, x):
+        y = self.fc(x)
+        return y[:, 4:].sigmoid(), y.relu()
+
+    model, x = lambda_module(forward, fc=torch.nn.Linear(8, 8)), torch.ones(1, 8)
+    model.fc.load_state_dict({"weight": torch.eye(8), "bias": torch.zeros(8)})
+    bounds = rt.calibrate(model, x)
+    x[0, 6] = -50
+    fast, eager = (make(model, bounds).checked(x) for make in (rt.compile, rt.protect))
+    assert fast[1].out_of_bounds.item()
+    torch.testing.assert_close(fast, eager)
