@@ -9,8 +9,10 @@ import triton.language as tl
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 INFINITY = tl.constexpr(float("inf"))
 
-# Unless bfloat16 values are read in pairs, they are also rounded one at a time, at a fraction of the rate.
+# Left to itself, Triton rounds some bfloat16 values singly, at a fraction of the rate, and spills registers.
+# The first of a pair is a register's lower half, which `cvt` takes from its second source.
 _UNPACK_BFLOAT16 = tl.constexpr("shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;")
+_PACK_BFLOAT16 = tl.constexpr("cvt.rn.bf16x2.f32 $0, $2, $1;")
 
 
 @triton.jit
@@ -36,8 +38,10 @@ def narrow(value, dtype: tl.constexpr):
         bits = value.to(tl.int32, bitcast=True)
         bits = tl.where(value == value, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FFF)
         x = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
-    else:
+    elif dtype != tl.bfloat16 or value.numel == 1:
         x = value.to(dtype)
+    else:
+        x = tl.inline_asm_elementwise(_PACK_BFLOAT16, "=r,r,r", [value], tl.bfloat16, is_pure=True, pack=2)
     return x
 
 

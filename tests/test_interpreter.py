@@ -21,7 +21,7 @@ def test_interpreting_leaves_the_compiler_as_it_was(monkeypatch):
     monkeypatch.setenv("TRITON_ALWAYS_COMPILE", "1")
     with recorded_launches() as launches:
         run_tail(x, tail, x)
-    assert "0xffff0000" in launches[0].compile(90).ptx
+    assert "cvt.rn.bf16x2.f32" in launches[0].compile(90).ptx
 
 
 def test_an_access_past_a_tensor_is_caught():

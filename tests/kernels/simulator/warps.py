@@ -10,6 +10,7 @@ from tests.kernels.simulator.memory import MemoryFault, TensorMap, byte_indices
 from tests.kernels.simulator.parsing import LANES, in_every_lane
 
 _UNSET = in_every_lane(-1)  # NaN in every format
+_STACK_BYTES = 256
 _EVERY_LANE = np.ones(32, bool)
 _COLLECTIVE = {"bar", "shfl", "redux", "elect", "ldmatrix", "stmatrix", "mma", "wgmma"}
 
@@ -41,6 +42,8 @@ class _Warp:
         self.registers = {name: in_every_lane(value) for name, value in block.constants.items()}
         self.registers["%tid.x"] = (32 * index + LANES).astype(np.uint64)
         self.registers["%laneid"] = LANES.astype(np.uint64)
+        self.stack = np.zeros(32 * _STACK_BYTES, np.uint8)
+        self.registers["__local_depot0"] = (_STACK_BYTES * LANES).astype(np.uint64)
         self.may_access_memory = not block.metadata.launch_pdl
 
     def run(self):
@@ -89,9 +92,15 @@ class _Warp:
     def scalar(self, operand, kind="s32"):
         return int(decode(self.get(operand), kind)[self.lanes][0])
 
-    def in_shared(self, address, size, lanes):
+    def within(self, space, address, size, lanes):
         addresses = decode(self.get(address.base) + in_every_lane(address.offset), "s32")
-        return byte_indices(addresses[lanes], size, len(self.block.shared))
+        return byte_indices(addresses[lanes], size, len(space))
+
+    def in_shared(self, address, size, lanes):
+        return self.within(self.block.shared, address, size, lanes)
+
+    def on_chip(self, modifiers):
+        return self.block.shared if any("shared" in modifier for modifier in modifiers) else self.stack
 
     def in_global(self, address, lanes):
         return self.get(address.base)[lanes].astype(np.int64) + address.offset
@@ -122,8 +131,6 @@ class _Warp:
             self.set(target, self.get(source))
 
     def _cvta(self, modifiers, target, source):
-        if modifiers[0] == "local":
-            raise NotImplementedError("local memory")
         self.registers[target] = self.get(source)
 
     def _ld(self, modifiers, targets, address):
@@ -135,7 +142,8 @@ class _Warp:
         if "global" in modifiers:
             data[self.lanes] = self.memory.read(self.in_global(address, self.lanes), count * size, self.index)
         else:
-            data[self.lanes] = self.block.shared[self.in_shared(address, count * size, self.lanes)]
+            space = self.on_chip(modifiers)
+            data[self.lanes] = space[self.within(space, address, count * size, self.lanes)]
         return self.set_all(targets, encode(data.view(f"u{size}").T, kind))
 
     def _st(self, modifiers, address, sources):
@@ -144,7 +152,8 @@ class _Warp:
         if "global" in modifiers:
             self.memory.write(self.in_global(address, self.lanes), data, self.index)
         else:
-            self.block.shared[self.in_shared(address, data.shape[1], self.lanes)] = data
+            space = self.on_chip(modifiers)
+            space[self.within(space, address, data.shape[1], self.lanes)] = data
 
     def _atom(self, modifiers, _unused, address, value):
         operation = {"or": np.bitwise_or, "add": np.add}[modifiers[-2]]
