@@ -25,6 +25,7 @@ from rangetriton.loading import load_images, load_model
 
 SMALL = Case("", "regnet_y_400mf", 3, "float32", 97, "NCHW")
 LARGE = Case("", "resnet18", 1, "float32", 1024, "NCHW")
+COMPILED = (SMALL._replace(model="squeezenet1_1"), SMALL._replace(model="shufflenet_v2_x1_0", batch=7), LARGE)
 
 
 class Row(NamedTuple):
@@ -38,6 +39,11 @@ class Row(NamedTuple):
 def steady(ours: Callable[[], object], theirs: Callable[[], object], repeats: int = 1) -> tuple[float, float]:
     rounds = interleaved({"ours": stopwatch(ours, repeats), "theirs": stopwatch(theirs, repeats)}, 7)
     return statistics.median(rounds["ours"]), statistics.median(rounds["theirs"])
+
+
+def median_seconds(call: Callable[[], object]) -> float:
+    watch = stopwatch(call)
+    return statistics.median(watch() for _ in range(15))
 
 
 def once(job: Callable[[], object]) -> float:
@@ -84,21 +90,29 @@ def calls() -> Iterator[Row]:
 
 
 def compiling() -> Iterator[Row]:
-    model, x = build(SMALL._replace(model="squeezenet1_1"))
-    bounds, on = rt.calibrate(model, x), title(SMALL._replace(model="squeezenet1_1"))
-    mode = "reduce-overhead" if x.is_cuda else None
-    with torch.compiler.config.patch(force_disable_caches=True):
-        torch.compile(lambda x: x.sin())(x)  # the compiler's own start-up would fall on whoever came first
-        fast, plain = rt.compile(model, bounds), torch.compile(model, mode=mode)
-        yield Row(
-            "`compile`, first call", on, once(partial(fast, x)), "`torch.compile`", once(partial(plain, x))
-        )
-    ours, theirs = steady(partial(fast.checked, x), partial(plain, x), 10)
-    yield Row("`compile(...).checked`", on, ours, "`torch.compile`", theirs)
+    for case in COMPILED:
+        model, x = build(case)
+        bounds, mode = rt.calibrate(model, x), "reduce-overhead" if x.is_cuda else None
+        with torch.compiler.config.patch(force_disable_caches=True):
+            torch.compile(torch.sin)(x)  # the compiler's own start-up would fall on whoever came first
+            fast, plain = rt.compile(model, bounds), torch.compile(model, mode=mode)
+            ours, theirs = once(partial(fast, x)), once(partial(plain, x))
+        yield Row("`compile`, first call", title(case), ours, "`torch.compile`", theirs)
+        ours, theirs = steady(partial(fast.checked, x), partial(plain, x), 10 if case.pixels < 224 else 1)
+        yield Row("`compile(...).checked`", title(case), ours, "`torch.compile`", theirs)
+
+
+def run_of(path: str, x: Tensor) -> Callable[[], object]:
+    if path.endswith(".pt2"):
+        return partial(torch.export.load(path).module(), x)
+    import onnxruntime
+
+    return partial(onnxruntime.InferenceSession(path).run, None, {"x": x.numpy(force=True)})
 
 
 def export() -> Iterator[Row]:
-    model, x = build(SMALL._replace(model="resnet18"))
+    case = SMALL._replace(model="resnet18")
+    (model, x), on = build(case), title(case)
     safe = rt.protect(model, rt.calibrate(model, x))
     dynamic = ({0: torch.export.Dim.DYNAMIC},)
     with tempfile.TemporaryDirectory() as folder:
@@ -110,11 +124,12 @@ def export() -> Iterator[Row]:
         }
         for suffix, peer in peers.items():
             peer(f"{folder}/warm.{suffix}")
-            ours = once(partial(rt.export, safe, f"{folder}/safe.{suffix}", x))
-            theirs = once(partial(peer, f"{folder}/plain.{suffix}"))
-            yield Row(
-                f"`export` to .{suffix}, with its checks", "resnet18", ours, "the unprotected export", theirs
-            )
+            safe_file, plain_file = f"{folder}/safe.{suffix}", f"{folder}/plain.{suffix}"
+            ours, theirs = once(partial(rt.export, safe, safe_file, x)), once(partial(peer, plain_file))
+            yield Row(f"`export` to .{suffix}, with its checks", on, ours, "the unprotected export", theirs)
+            # One after the other: onnxruntime's idle threads spin, and would slow the other session down.
+            ours, theirs = (median_seconds(run_of(file, x)) for file in (safe_file, plain_file))
+            yield Row(f"Running that .{suffix}", on, ours, "the unprotected file", theirs)
 
 
 def small_model() -> nn.Module:

@@ -22,7 +22,7 @@ from rangetriton.kernels.arguments import (
 from rangetriton.kernels.elementwise import run_tail
 from rangetriton.kernels.layout import as_layout, is_channels_last, output_layout
 from rangetriton.kernels.operands import Pool, Tail
-from rangetriton.kernels.pooling_plan import plan_pooling
+from rangetriton.kernels.pooling_plan import count_bands, plan_pooling
 from rangetriton.kernels.repair import run_repair
 from rangetriton.kernels.rounding import INFINITY, is_finite, largest_finite, narrow, widen
 from rangetriton.kernels.rules import is_inside
@@ -225,6 +225,10 @@ def run_pool(x: Tensor, tail: Tail, pool: Pool, out: Tensor, bias: Tensor | None
     if not out.numel():
         return
     x = as_layout(x, channels_last=is_channels_last(x) or (not x.is_contiguous() and output_layout(out)))
+    if (bands := count_bands(x, pool.window)) > 1:
+        means = x.new_empty((len(x), bands, 1, x.shape[1])).movedim(-1, 1)
+        run_pool(x, tail, Pool(pool.window._replace(size=(bands, 1))), means, bias)
+        x, tail, bias = means, Tail(), None
     if has_map_rule(tail.site):
         restricted = torch.empty_like(x)
         run_tail(x, tail, restricted, bias)

@@ -12,11 +12,14 @@ from rangetriton.kernels.layout import (
     needs_wide_offsets,
     output_layout,
 )
+from rangetriton.kernels.operands import Window
 from rangetriton.kernels.windows import Axis
 
 _MOST_UNROLLED = 9  # loads in flight per thread: a whole 3×3 window
 _LARGE_WINDOW = 16  # threads share a window that has more taps than this, and than the map has windows
 _HUGE_WINDOW = 1024
+_BANDED_MAP = 2**15  # from this size on, one program for a map would leave most of a GPU idle
+_MOST_BANDS = 64
 
 
 class PoolingPlan(NamedTuple):
@@ -34,6 +37,14 @@ class PoolingPlan(NamedTuple):
     unroll: int  # blocks of taps in a group
     groups: int
     warps: int
+
+
+def count_bands(x: Tensor, window: Window) -> int:
+    """Into how many equal bands of rows a global average is cut, to be averaged first."""
+    height, width = x.shape[2:]
+    if window[:3] != ("avg", (1, 1), True) or height * width < _BANDED_MAP:
+        return 1
+    return next(bands for bands in range(_MOST_BANDS, 0, -1) if height % bands == 0)
 
 
 def _tile_shape(x: Tensor, taps: int, outputs: int, threads: int) -> tuple[int, int, int]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rangetriton.axes import from_maps, to_maps
+from rangetriton.errors import RangetritonError
 from rangetriton.kernels.operands import Layer, NeuronFlips, Norm, Pool, Site, Tail
 from rangetriton.ops import cpu, portable
 from rangetriton.ops.limits import KERNEL_DTYPES, site_limits
@@ -24,6 +25,8 @@ layer_choices: dict[tuple[Chain, tuple[int, ...]], str] = {}
 
 
 def uses_kernels(device: torch.device) -> bool:
+    if device.type == "cuda" and torch.version.hip:
+        raise RangetritonError("The kernels need an NVIDIA GPU. Use protect(), or engine='eager'.")
     return device.type == "cuda" or (device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1")
 
 

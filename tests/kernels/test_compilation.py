@@ -161,3 +161,10 @@ def test_matching_layouts_are_not_copied(channels_last):
     [tail], [pool] = launches_of(x, Tail(residual=x)), launches_of(x, Tail(residual=x), Pool(STEM))
     inputs = tail.args[0], tail.args[2], pool.args[0].x, pool.args[0].residual
     assert {tensor.data_ptr() for tensor in inputs} == {x.data_ptr()}
+
+
+def test_a_huge_map_fills_the_gpu():
+    x = meta(3, 32, 512, 512, dtype=torch.float16, channels_last=True)
+    bands, _ = launches_of(x, Tail(), Pool(GLOBAL, site(x)))
+    assert bands.grid[0] >= 2 * 132
+    assert_streams(bands.compile(90))

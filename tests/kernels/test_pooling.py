@@ -107,6 +107,18 @@ def test_many_tiles_with_flips_and_both_sites(kernel_device, window, shape, chan
     assert_within_rounding(actual, by_oracle(x + bias[:, None, None], tail, pool))
 
 
+@pytest.mark.parametrize(("channels_last", "rule"), [(False, "ranger"), (True, "fmap_avg")])
+def test_a_huge_map_is_averaged_in_bands(kernel_device, channels_last, rule, monkeypatch):
+    monkeypatch.setattr(pooling_plan, "_BANDED_MAP", 100)
+    monkeypatch.setattr(pooling_plan, "_MOST_BANDS", 4)
+    x = in_layout(quarters((3, 5, 15, 8), torch.bfloat16, 0), channels_last)
+    x[1, 2, 14, 7], x[2, 0, 6, 0] = -INF, 99
+    assert pooling_plan.count_bands(x, GLOBAL) == 3
+    pool = Pool(GLOBAL, site_for(x, -1, 1, rule))
+    for tail in (Tail(), Tail(flips_at(3, (0, 1, 50, 14)), activation="relu", site=site_for(x, 0, 6, rule))):
+        assert_within_rounding(by_kernel(kernel_device, x, tail, pool), by_oracle(x, tail, pool))
+
+
 @pytest.mark.parametrize("window", [STEM, Window("avg", (2, 2), stride=(3, 3))])
 def test_a_flip_reaches_every_tile_that_reads_it(kernel_device, window):
     x = in_layout(torch.full((2, 64, 9, 8), -1.0), channels_last=True)

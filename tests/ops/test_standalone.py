@@ -3,6 +3,7 @@ import torch
 
 import rangetriton as rt
 from rangetriton import reference
+from rangetriton.ops.chain import uses_kernels
 
 LIMITS = torch.tensor([[-1.0], [1.5]])
 LAYOUTS = {
@@ -70,3 +71,10 @@ def test_inside_a_compiled_function():
 def test_bad_arguments(arguments, message):
     with pytest.raises(rt.RangetritonError, match=message):
         rt.restrict(*arguments)
+
+
+def test_an_amd_gpu_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert not uses_kernels(torch.device("meta"))
+    with pytest.raises(rt.RangetritonError, match="NVIDIA"):
+        uses_kernels(torch.device("cuda"))
