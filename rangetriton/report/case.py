@@ -14,7 +14,8 @@ from rangetriton.report.wording import listed, rule_title
 from rangetriton.rules import rule_named
 
 # Among rules that the evidence cannot tell apart: first the paper's two best, which need no second kernel.
-PREFERENCE = ("clipper", "backflip", "ranger", "fmap_avg", "fmap_rescale")
+# Any other comes last.
+PREFERENCE = ("clipper", "backflip", "ranger", "fmap_avg")
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ def safety_case(evaluation: Evaluation, rule: str | None = None) -> SafetyCase:
             raise RangetritonError(f"{rule} was not evaluated. Choose one of: {', '.join(evaluation.rules)}.")
         return _case(evaluation, rule, "The user chose this rule.")
 
-    candidates = [rule for rule in PREFERENCE if rule in evaluation.rules]
+    ranked = dict.fromkeys([*PREFERENCE, *evaluation.rules])
+    candidates = [rule for rule in ranked if rule in evaluation.rules and rule != "monitor"]
     if not candidates:
         return _case(evaluation, None, "No rule that repairs was evaluated.")
     defeats = {rule: _defeats(evaluation, rule, candidates) for rule in candidates}

@@ -123,6 +123,8 @@ def test_an_unexplained_engine_difference_withholds_support(cause, verdict):
         ({"ranger": 1600, "clipper": 22, "fmap_avg": 18}, "clipper"),  # a lead within the noise
         ({"ranger": 1600, "clipper": 220, "fmap_avg": 18}, "fmap_avg"),
         ({"ranger": 1600, "fmap_rescale": 3000}, "ranger"),
+        ({"fmap_rescale": 20, "fmap_avg": 22}, "fmap_avg"),
+        ({"fmap_rescale": 20, "ranger": 1600}, "fmap_rescale"),  # a rule that the preference doesn't name
     ],
 )
 def test_the_recommendation_follows_the_intervals(sdc, recommended):
