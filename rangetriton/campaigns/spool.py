@@ -48,7 +48,7 @@ class Spool:
         return self._append(rows)
 
     def read(self, block: Block, start: int, count: int) -> Tensor:
-        rows = torch.empty(count, *block.shape, dtype=block.dtype)
+        rows = torch.empty(count, *block.shape, dtype=block.dtype, device="cpu")
         self._file.seek(block.offset + start * prod(block.shape) * block.dtype.itemsize)
         self._file.readinto(bytes_of(rows))
         rows = rows.to(block.device)

@@ -106,3 +106,10 @@ def test_the_model_is_captured_while_the_loader_is_under_way(subject, monkeypatc
     with torch.enable_grad():
         rt.Experiment(model, batches, bounds).close()
     assert events == [True, "capture", True]
+
+
+def test_samples_are_read_back_whatever_the_default_device():
+    samples = torch.randn(3, 4)
+    with read(samples) as dataset, torch.device("meta"):
+        (found,), _ = dataset.call([2, 0])
+    assert found.equal(samples[[2, 0]])
