@@ -79,6 +79,8 @@ def restrict(x: Tensor, limits: Tensor, rule: str) -> Tensor:
         above, below = _backflip(value, low, high, 2.0**8 if x.dtype == torch.float16 else 2.0**64)
     elif rule == "fmap_rescale":
         above = _rescale(value, low, high)
+    else:
+        assert rule == "ranger", f"The reference has no arithmetic for the rule {rule!r}."
     nearest_zero = torch.where(low > 0, low, torch.where(high < 0, high, 0.0))
     replacement = torch.where(value > high, above, torch.where(value < low, below, nearest_zero))
     return torch.where(inside, x, _cast(replacement, x.dtype))

@@ -3,7 +3,7 @@
 Samples lie along the first axis of a tensor, or are the items of a list, as torchvision's detectors have it.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -50,8 +50,8 @@ def index_of(rows: Sequence[int], x: Tensor) -> Tensor:
     return torch.tensor(rows, dtype=torch.int64).to(x.device, non_blocking=True)
 
 
-def select(value: Any, rows: Sequence[int], batch: int, listed: bool, whole: Collection[int] = ()) -> Any:
-    """A call's arguments with only the samples at `rows`. Tensors numbered in `whole` stay as they are."""
+def select(value: Any, rows: Sequence[int], batch: int, listed: bool) -> Any:
+    """A call's arguments with only the samples at `rows`."""
 
     def pick(part: Any) -> Any:
         if isinstance(part, Tensor):
@@ -61,7 +61,7 @@ def select(value: Any, rows: Sequence[int], batch: int, listed: bool, whole: Col
     parts, structure = trees.flatten(
         value, lambda item: listed and len(item) == batch and is_image_list(item)
     )
-    return trees.unflatten([x if i in whole else pick(x) for i, x in enumerate(parts)], structure)
+    return trees.unflatten([pick(part) for part in parts], structure)
 
 
 # Whose values a result tensor holds: every sample's along an axis, one sample's, or nobody's in particular.

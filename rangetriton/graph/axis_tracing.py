@@ -27,8 +27,7 @@ def trace_axes(captured: Captured, batched: Sequence[bool]) -> dict[Node, Axes]:
 def batch_sizes(captured: Captured, batched: Sequence[bool]) -> list[Any]:
     """The symbolic sizes that count the samples.
 
-    A later input only happens to be as long as the batch if its rows meet every sample, as in `x @ table.T`,
-    or are merged before they meet any, as in `x + table.sum(0)`.
+    A later input only happens to be as long as the batch if its rows meet every sample, as in `x @ table.T`.
     """
     first_sizes = [ops.value(x).shape[0] for x, yes in zip(captured.inputs, batched, strict=True) if yes]
     sizes = [size for size in first_sizes if _symbols(size)]
@@ -40,9 +39,7 @@ def batch_sizes(captured: Captured, batched: Sequence[bool]) -> list[Any]:
             for shape in _shapes(captured)
         )
 
-    results = (ops.value(node).shape for node in captured.outputs if ops.is_tensor(node))
-    lasting = set().union(*map(_symbols, itertools.chain(sizes[:1], *results)))
-    return [size for size in sizes if _symbols(size) & lasting and not meets_samples(size)]
+    return [size for size in sizes if not meets_samples(size)]
 
 
 def probe_axes(captured: Captured, capture_at: Callable[[int], Captured]) -> dict[Node, Axes] | None:

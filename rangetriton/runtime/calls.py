@@ -1,7 +1,7 @@
 """A call's arguments, and the parts of it that run on their own."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -25,21 +25,33 @@ class Call(NamedTuple):
             samples.listed_images(model, args, kwargs),
         )
 
-    def only(self, rows: Sequence[int], side_inputs: Collection[int] = ()) -> "Call":
-        """With only the samples at `rows`. `side_inputs` numbers the tensors that hold no samples."""
-        args, kwargs = samples.select((self.args, self.kwargs), rows, self.batch, self.listed, side_inputs)
+    def only(self, rows: Sequence[int]) -> "Call":
+        args, kwargs = samples.select((self.args, self.kwargs), rows, self.batch, self.listed)
         return Call(args, kwargs, len(rows), self.listed)
 
-    def padded(self, rows: Sequence[int]) -> list[int]:
+    def cut(self, rows: Sequence[int]) -> "Part":
         """A lone sample of a larger batch runs twice, because a batch of one has a graph of its own."""
-        return [*rows, *rows] if len(rows) == 1 < self.batch else list(rows)
+        padded = [*rows, *rows] if len(rows) == 1 < self.batch else rows
+        return Part(self.only(padded), {row: place for place, row in enumerate(rows)})
 
 
-def split_flips(flips: Sequence[Flip], batch: int) -> list[tuple[list[int], list[Flip]]]:
-    """The executions that a call needs, as the samples to run again and their flips.
+class Part(NamedTuple):
+    """A call that computes some samples of another again."""
 
-    The whole batch comes first. Samples with weight flips of their own then run again, under those weights.
-    """
+    call: Call
+    places: dict[int, int]  # for each of those samples, its row in `call`
+
+    def own(self, flips: Sequence[Flip]) -> list[Flip]:
+        """The flips that hit its samples, by their rows here."""
+        return [
+            flip if flip.sample is None else dataclasses.replace(flip, sample=self.places[flip.sample])
+            for flip in flips
+            if flip.sample is None or flip.sample in self.places
+        ]
+
+
+def split_flips(flips: Sequence[Flip], batch: int) -> tuple[list[Flip], dict[tuple[Flip, ...], list[int]]]:
+    """The flips for the whole batch, and each set of weight flips with the samples that have it."""
     shared: list[Flip] = []
     private: dict[int, list[Flip]] = {}
     for flip in flips:
@@ -50,12 +62,4 @@ def split_flips(flips: Sequence[Flip], batch: int) -> list[tuple[list[int], list
     groups: dict[tuple[Flip, ...], list[int]] = {}
     for sample, own in private.items():
         groups.setdefault(tuple(own), []).append(sample)
-    executions: list[tuple[list[int], list[Flip]]] = [([], shared)]
-    for weight_flips, rows in groups.items():
-        moved = [
-            flip if flip.sample is None else dataclasses.replace(flip, sample=rows.index(flip.sample))
-            for flip in shared
-            if flip.sample is None or flip.sample in rows
-        ]
-        executions.append((rows, [*moved, *weight_flips]))
-    return executions
+    return shared, groups

@@ -13,7 +13,7 @@ from rangetriton.faults import Flip
 from rangetriton.graph.analysis import Analysis
 from rangetriton.ops.chain import uses_kernels
 from rangetriton.ops.limits import limits_table, slots_for
-from rangetriton.runtime.calls import Call, split_flips
+from rangetriton.runtime.calls import Call, Part, split_flips
 from rangetriton.runtime.cuda_graphs import CudaGraphs
 from rangetriton.runtime.injection import Injection
 from rangetriton.runtime.network import Network, fit_or_explain
@@ -47,20 +47,28 @@ class Executor:
         self, call: Call, rule: str, spoil: bool, flips: Sequence[Flip] = (), witness: Witness | None = None
     ) -> Outcome:
         """With a `witness`, graphs run uncompiled and call it at every layer and every site."""
-        (_, shared), *reruns = split_flips(flips, call.batch)
+        (_, shared), *reruns = self.plan(call, flips)
         with torch.no_grad():
             outcome = self._execute_once(call, rule, spoil, shared, witness)
-            for rows, own in reruns:
-                part = self.part(call, call.padded(rows))
-                outcome = replace_samples(outcome, rows, self._execute_once(part, rule, spoil, own, witness))
+            for part, own in reruns:
+                rerun = self._execute_once(part.call, rule, spoil, own, witness)
+                outcome = replace_samples(outcome, part.places, rerun)
         return outcome
 
-    def part(self, call: Call, rows: Sequence[int]) -> Call:
-        """`call` with only the samples at `rows`. An input that happens to be as long stays whole."""
+    def plan(self, call: Call, flips: Sequence[Flip]) -> list[tuple[Part, Sequence[Flip]]]:
+        """The whole batch, and then again the samples with weight flips of their own, under those weights."""
+        shared, groups = split_flips(flips, call.batch)
+        executions: list[tuple[Part, Sequence[Flip]]] = [(Part(call, {}), shared)]
+        for weight_flips, rows in groups.items():
+            part = call.cut(rows) if self._can_cut(call) else Part(call, {row: row for row in rows})
+            executions.append((part, part.own([*shared, *weight_flips])))
+        return executions
+
+    def _can_cut(self, call: Call) -> bool:
         if (whole := self.network.whole) is None or call.listed:
-            return call.only(rows)
+            return True
         inputs, arguments = trees.flatten_call(call.args, call.kwargs)
-        return call.only(rows, fit_or_explain(whole, arguments, inputs, call.batch).side_inputs())
+        return fit_or_explain(whole, arguments, inputs, call.batch).has_one_batch()
 
     def _execute_once(
         self, call: Call, rule: str, spoil: bool, flips: Sequence[Flip], witness: Witness | None

@@ -9,7 +9,7 @@ from rangetriton.axes import Axes, from_maps, to_maps
 from rangetriton.errors import RangetritonError, choices
 from rangetriton.faults import Flip
 from rangetriton.ops.spec import Slot
-from rangetriton.runtime.calls import Call, split_flips
+from rangetriton.runtime.calls import Call
 from rangetriton.runtime.executor import Executor
 from rangetriton.runtime.regions import Fit
 from rangetriton.runtime.runs import ReferenceRun
@@ -23,7 +23,6 @@ def activations(
             raise RangetritonError(f"There is no site {name!r}. Try: {choices(name, executor.slots)}.")
     wanted = {executor.slots[name].row: name for name in (executor.slots if sites is None else sites)}
     kept: dict[str, Tensor] = {}
-    rows: list[int] = []  # the samples that the execution under way replaces
 
     class Keeper(ReferenceRun):
         def __init__(self, fit: Fit, *args: Any) -> None:
@@ -32,14 +31,14 @@ def activations(
 
         def guard(self, x: Tensor, entered: Tensor | None, slot: Slot, axes: Axes) -> Tensor:
             x = x if slot.row in self.covered else super().guard(x, entered, slot, axes)
-            if (name := wanted.get(slot.row)) and not rows:
+            if (name := wanted.get(slot.row)) and not part.places:
                 kept[name] = x
             elif name and axes.sample is not None:
                 maps = to_maps(kept[name], axes, call.batch).clone()
-                maps[rows] = to_maps(x, axes, self.batch)[: len(rows)]
+                maps[list(part.places)] = to_maps(x, axes, self.batch)[list(part.places.values())]
                 kept[name] = from_maps(maps, axes)
             return x
 
-    for rows, own in split_flips(flips, call.batch):
-        executor.execute(executor.part(call, call.padded(rows)) if rows else call, rule, False, own, Keeper)
+    for part, own in executor.plan(call, flips):
+        executor.execute(part.call, rule, False, own, Keeper)
     return kept

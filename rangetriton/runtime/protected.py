@@ -221,7 +221,7 @@ class Protected(StandIn):
         if self._on_alarm == "raise":
             recovery.raise_alarm(outcome.status, rows, self.sites)
         if self._on_alarm != "retry":
-            return recovery.fall_back(self._on_alarm, self.executor.part(call, rows), outcome, rows)
+            return recovery.fall_back(self._on_alarm, call, outcome, rows)
         self.scrub()
         execute = functools.partial(self.executor.execute, rule=self._rule, spoil=self._spoil)
         return recovery.retry(execute, call, outcome, rows)

@@ -30,11 +30,13 @@ def retry(execute: Callable[[Call], Outcome], call: Call, outcome: Outcome, rows
     ranks = [x.ndim for x in trees.flatten((call.args, call.kwargs))[0]]
     if ranks != ([3] * call.batch if call.listed else [4]) or None in outcome.owners:
         return execute(call)
-    return replace_samples(outcome, rows, execute(call.only(call.padded(rows))))
+    part = call.cut(rows)
+    return replace_samples(outcome, part.places, execute(part.call))
 
 
 @torch.no_grad()
-def fall_back(fallback: Callable[..., Any], flagged: Call, outcome: Outcome, rows: list[int]) -> Outcome:
+def fall_back(fallback: Callable[..., Any], call: Call, outcome: Outcome, rows: list[int]) -> Outcome:
+    flagged = call.only(rows)
     tensors, structure = trees.flatten(fallback(*flagged.args, **flagged.kwargs))
     owners = samples.owners([x.shape for x in tensors], structure, len(rows), flagged.listed)
-    return replace_outputs(outcome, rows, tensors, owners, len(rows))
+    return replace_outputs(outcome, {row: i for i, row in enumerate(rows)}, tensors, owners, len(rows))

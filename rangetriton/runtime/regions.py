@@ -1,6 +1,7 @@
 """A module that is captured as one graph, and its captures for the calls it has seen."""
 
 import functools
+import itertools
 import operator
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from rangetriton.bounds import Selection
 from rangetriton.bounds.table import check_sites
 from rangetriton.errors import CaptureError
 from rangetriton.graph.analysis import Analysis, analyse, resized
-from rangetriton.graph.axis_tracing import UNKNOWN
+from rangetriton.graph.axis_tracing import same
 from rangetriton.graph.capture import TRACING, Input, evaluate
 from rangetriton.graph.vocabulary import is_tensor, value
 
@@ -45,10 +46,10 @@ class Fit:
             )
         return self._owners
 
-    def side_inputs(self) -> list[int]:
-        """The inputs that tracing has shown to hold no samples."""
-        traced = [self.analysis.axes.get(node, UNKNOWN).sample for node in self.analysis.captured.inputs]
-        return [number for number, axis in enumerate(traced) if axis is None and 0 in traced]
+    def has_one_batch(self) -> bool:
+        """False where a second input may only happen to be as long as the batch."""
+        sizes = [value(x).shape[0] for x in itertools.compress(self.analysis.captured.inputs, self.batched)]
+        return all(isinstance(size, torch.SymInt) and same(size, sizes[0]) for size in sizes[1:])
 
     @functools.cached_property
     def is_recordable(self) -> bool:

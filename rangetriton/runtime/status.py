@@ -1,6 +1,6 @@
 """What a call found, per sample, and its effect on the outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -74,19 +74,23 @@ def _spoiled(x: Tensor, owner: Owner, non_finite: Tensor) -> Tensor:
 
 
 def replace_outputs(
-    outcome: Outcome, rows: Sequence[int], tensors: Sequence[Tensor], owners: Sequence[Owner], batch: int
+    outcome: Outcome,
+    places: Mapping[int, int],
+    tensors: Sequence[Tensor],
+    owners: Sequence[Owner],
+    batch: int,
 ) -> Outcome:
-    """`outcome` with the samples at `rows` taken from the first samples of another result of size `batch`."""
-    place = {row: position for position, row in enumerate(rows)}
+    """`outcome` with some samples taken from their `places` in another result of size `batch`."""
+    rows, sources = list(places), list(places.values())
     spare: dict[int | None, list[tuple[Tensor, Owner]]] = {}
     for x, owner in zip(tensors, owners, strict=True):
         spare.setdefault(owner if isinstance(owner, int) else None, []).append((x, owner))
     merged = []
     for x, owner in zip(outcome.tensors, outcome.owners, strict=True):
-        if isinstance(owner, int) and owner not in place:
+        if isinstance(owner, int) and owner not in places:
             merged.append(x)
             continue
-        candidates = spare.get(place[owner] if isinstance(owner, int) else None)
+        candidates = spare.get(places[owner] if isinstance(owner, int) else None)
         if not candidates:
             raise RangetritonError("The fallback must return the same structure as the protected model.")
         new, new_owner = candidates.pop(0)
@@ -95,21 +99,21 @@ def replace_outputs(
                 new, new_owner = new.unsqueeze(owner.sample or 0), owner
             x = x.clone()
             ours = to_maps(x, owner, len(outcome.alarmed))
-            theirs = to_maps(new, new_owner if isinstance(new_owner, Axes) else owner, batch)[: len(rows)]
-            if ours.shape[1:] != theirs.shape[1:]:
+            theirs = to_maps(new, new_owner if isinstance(new_owner, Axes) else owner, batch)
+            if theirs.shape != (batch, *ours.shape[1:]):
                 raise RangetritonError(
                     f"The fallback returned {tuple(new.shape)} in place of {tuple(x.shape)}."
                 )
-            ours[index_of(rows, x)] = theirs.to(x)
+            ours[index_of(rows, x)] = theirs[index_of(sources, theirs)].to(x)
         is_replaced = isinstance(owner, int) or (owner is None and len(rows) == len(outcome.alarmed))
         merged.append(new if is_replaced else x)
     return outcome._replace(tensors=merged)
 
 
-def replace_samples(outcome: Outcome, rows: Sequence[int], rerun: Outcome) -> Outcome:
-    """`outcome` with the outputs and findings of the samples at `rows` taken from `rerun`."""
-    index = index_of(rows, outcome.alarmed)
+def replace_samples(outcome: Outcome, places: Mapping[int, int], rerun: Outcome) -> Outcome:
+    """`outcome` with the outputs and findings of some samples taken from their `places` in `rerun`."""
+    rows, sources = (index_of(list(side), outcome.alarmed) for side in (places, places.values()))
     pairs = zip((*outcome.status, outcome.alarmed), (*rerun.status, rerun.alarmed), strict=True)
-    *status, alarmed = (old.index_copy(0, index, new[: len(rows)]) for old, new in pairs)
-    merged = replace_outputs(outcome, rows, rerun.tensors, rerun.owners, len(rerun.alarmed))
+    *status, alarmed = (old.index_copy(0, rows, new[sources]) for old, new in pairs)
+    merged = replace_outputs(outcome, places, rerun.tensors, rerun.owners, len(rerun.alarmed))
     return merged._replace(status=Status(*status), alarmed=alarmed)

@@ -122,7 +122,7 @@ def test_fused_equals_eager_under_faults(kernel_device, number, monkeypatch):
     bounds = rt.calibrate(model, x, per_channel=number % 2 == 1)
     x[1] *= 30
     x[2, :, 3, 3] = -torch.inf
-    rule = rt.RULES[1:][number % 5]
+    rule = rt.RULES[1 + number % (len(rt.RULES) - 1)]
     expected, expected_status = rt.protect(model, bounds, rule).checked(x)
     with torch.compiler.set_stance("force_eager"):
         result, status = rt.compile(model, bounds, rule).checked(x)

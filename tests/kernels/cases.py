@@ -8,9 +8,10 @@ from rangetriton.kernels.elementwise import run_tail
 from rangetriton.kernels.operands import NeuronFlips, Norm, Site
 from rangetriton.kernels.pooling import run_pool
 from rangetriton.ops import portable
+from rangetriton.rules import MAP_RULES, RULES
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-VALUE_RULES = ("monitor", "ranger", "clipper", "backflip")
+VALUE_RULES = tuple(rule for rule in RULES if rule not in MAP_RULES)
 INF, NAN = float("inf"), float("nan")
 
 dtypes = st.sampled_from(DTYPES)

@@ -109,7 +109,16 @@ def test_a_bad_flip_names_the_valid_choices(flip, message):
 
 
 @pytest.mark.parametrize(
-    "combine", [lambda y, table: y + table.sum(0), lambda y, table: y @ table.T, lambda y, table: y + table]
+    "combine",
+    [
+        lambda y, table: y + table.sum(0),
+        lambda y, table: y @ table.T,
+        lambda y, table: y + table,
+        lambda y, table: y + table[: y.shape[0]],
+        lambda y, table: y + table.view(len(table), -1),
+        lambda y, table: (y @ table.T).diagonal(),
+        lambda y, table: y.scatter(1, table.argmax(1, keepdim=True), 0.0),
+    ],
 )
 def test_a_samples_own_flip_cuts_only_the_inputs_that_hold_samples(combine):
     model = lambda_module(lambda self, x, table: combine(self.fc(x), table), fc=nn.Linear(3, 5))

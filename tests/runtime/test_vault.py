@@ -32,8 +32,9 @@ def test_a_vault_saved_on_a_gpu_works_where_it_is_loaded():
 
 def test_a_tensor_with_gaps_is_watched_from_then_on():
     tensors = [torch.arange(8.0)[::2], torch.ones(1).expand(3), torch.tensor(True), torch.ones(0, 2)]
-    kept = vault.Vault("abcd", tensors)
+    tensors.append(torch.arange(4.0)[None][:, 1])
+    kept = vault.Vault("abcde", tensors)
     for _ in range(2):
         tensors[0][3] = tensors[1][1] = 9
         assert kept.scrub(tensors) == ["a", "b"]
-        assert [x.tolist() for x in tensors] == [[0, 2, 4, 6], [1, 1, 1], True, []]
+        assert [x.tolist() for x in tensors] == [[0, 2, 4, 6], [1, 1, 1], True, [], [1]]
