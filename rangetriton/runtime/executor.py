@@ -47,6 +47,7 @@ class Executor:
         self, call: Call, rule: str, spoil: bool, flips: Sequence[Flip] = (), witness: Witness | None = None
     ) -> Outcome:
         """With a `witness`, graphs run uncompiled and call it at every layer and every site."""
+        torch.clear_autocast_cache()  # its copies of the weights would outlast an edit or a scrub
         (_, shared), *reruns = self.plan(call, flips)
         with torch.no_grad():
             outcome = self._execute_once(call, rule, spoil, shared, witness)

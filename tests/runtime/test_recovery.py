@@ -110,3 +110,12 @@ def test_retry_keeps_a_time_first_sequence_whole():
     result, _ = protected.checked(x, flips=rt.Flip("neuron", "fc", (0, 0), 30, sample=2))
     assert protected.alarms() == {"fc": 1}
     torch.testing.assert_close(result, model(x))
+
+
+def test_retry_sees_the_scrubbed_weight_within_one_autocast_block():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU()), torch.rand(3, 4)
+    protected = rt.protect(model, rt.calibrate(model, x), on_alarm="retry")
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        protected.get_submodule("0").weight[0, 0] = 1e30
+        result, status = protected.checked(x)
+        assert not status.flagged.any() and result.equal(model(x))
