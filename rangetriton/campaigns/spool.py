@@ -84,7 +84,7 @@ def _as_palette_images(images: Tensor) -> tuple[Tensor, Tensor] | None:
 
     They do for 8-bit pictures that were scaled and shifted, whose levels are evenly spaced.
     """
-    if images.ndim < 3 or not images.is_floating_point() or images.shape[2:].numel() < 4 * _LEVELS:
+    if not images.numel() or not images.is_floating_point() or images.shape[2:].numel() < 4 * _LEVELS:
         return None
     codes, palettes = (
         torch.empty_like(images, dtype=torch.uint8),

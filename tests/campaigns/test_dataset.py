@@ -113,3 +113,9 @@ def test_samples_are_read_back_whatever_the_default_device():
     with read(samples) as dataset, torch.device("meta"):
         (found,), _ = dataset.call([2, 0])
     assert found.equal(samples[[2, 0]])
+
+
+def test_an_input_without_channels_is_kept_among_packed_samples(monkeypatch):
+    monkeypatch.setattr(spool, "_WORTH_PACKING", 0)
+    with read(torch.zeros(2, 0, 40, 40)) as dataset:
+        assert dataset.call([1])[0][0].shape == (1, 0, 40, 40)
