@@ -54,7 +54,7 @@ def assert_unchanged(before):
 
 before, modules = settings(), set(sys.modules)
 import rangetriton
-assert set(sys.modules) - modules == {{"rangetriton"}}, set(sys.modules) - modules
+assert set(sys.modules) - modules == {{"rangetriton", "lazy_loader"}}, set(sys.modules) - modules
 assert_unchanged(before)
 
 # PyTorch's compiler sets warning filters and variables of its own when it is imported.

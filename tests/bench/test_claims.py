@@ -1,6 +1,6 @@
 import pytest
 
-from bench.claims import IMAGENET_CLAIMS, ONE_WEIGHT, TEN_WEIGHTS, critical_share_claims
+from bench.claims import IMAGENET_CLAIMS, ONE_WEIGHT, TEN_WEIGHTS, critical_share
 from tests.report.evaluations import with_counts
 
 
@@ -38,4 +38,4 @@ def test_what_was_not_run_says_so():
     assert {claim.cell(evaluation) for claim in IMAGENET_CLAIMS if claim.campaign != ONE_WEIGHT} == {
         "not run"
     }
-    assert critical_share_claims(ONE_WEIGHT, 0.41)[0].cell(evaluation) == "not run"
+    assert critical_share("monitor", 0.41, evaluation.campaigns[0]) == "not run"
