@@ -1,7 +1,6 @@
 """From the names that people give classes to a model's output positions."""
 
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from rangetriton.errors import RangetritonError, choices
 from rangetriton.loading.files import read_text
+from rangetriton.spelling import plain_name
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,9 @@ class Classes:
         repeated = {name for name, positions in _positions(zip(short)).items() if len(positions) > 1}
         return cls(
             count,
-            tuple(f"{n} {s}" if _plain(n) in repeated else n for n, s in zip(short, synsets, strict=True)),
+            tuple(
+                f"{n} {s}" if plain_name(n) in repeated else n for n, s in zip(short, synsets, strict=True)
+            ),
             tuple((s, ", ".join(words), *words) for s, words in zip(synsets, lemmas, strict=True)),
         )
 
@@ -94,7 +96,7 @@ class Classes:
 
     def _named(self, label: str) -> set[int]:
         by_name, by_alias = self._lookup
-        return by_name.get(_plain(label)) or by_alias.get(_plain(label), set())
+        return by_name.get(plain_name(label)) or by_alias.get(plain_name(label), set())
 
     @cached_property
     def _lookup(self) -> tuple[dict[str, set[int]], dict[str, set[int]]]:
@@ -106,13 +108,9 @@ def _is_whole_number(label: str) -> bool:
     return bool(re.fullmatch(r"\d{1,9}(\.\d*)?([eE]\+?0?\d)?", label)) and float(label).is_integer()
 
 
-def _plain(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
-
-
 def _positions(spellings: Iterator[tuple[str, ...]]) -> dict[str, set[int]]:
     positions = defaultdict(set)
     for position, names in enumerate(spellings):
         for name in names:
-            positions[_plain(name)].add(position)
+            positions[plain_name(name)].add(position)
     return dict(positions)

@@ -9,7 +9,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rangetriton import reference
 from rangetriton.kernels.operands import Norm, Tail
 from rangetriton.ops import portable
 from rangetriton.ops.compiler import compile_apart
@@ -30,9 +29,9 @@ def run_tail(x: Tensor, tail: Tail) -> Tensor:
     )
     y = y.view(channels_last.shape).movedim(-1, 1)
     outside, non_finite = (count.view(len(x), -1).sum(1) > 0 for count in counts)
-    site.flags.bitwise_or_(OUT_OF_BOUNDS * outside + NON_FINITE * non_finite)
-    if site.rule != "monitor" and len(rows := outside.nonzero().flatten()):
-        y[rows] = reference.restrict(y[rows], site.limits, site.rule)
+    found = OUT_OF_BOUNDS * outside + NON_FINITE * non_finite
+    site.flags.bitwise_or_(found)
+    portable.restrict_flagged_(y, found, site.limits, site.rule)
     return y
 
 

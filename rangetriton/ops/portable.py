@@ -10,6 +10,7 @@ from torch import Tensor
 from rangetriton import reference
 from rangetriton.axes import in_memory_order
 from rangetriton.kernels.operands import Layer, NeuronFlips, Pool, Site, Tail, Window
+from rangetriton.rules import OUT_OF_BOUNDS
 
 _LARGEST = sys.float_info.max
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -92,9 +93,16 @@ def guard(x: Tensor, entered: Tensor | None, limits: Tensor, rule: str) -> tuple
     found = reference.detect(x, limits, entered)
     if not may_look:
         return found, reference.restrict(x, limits, rule)
-    if rule != "monitor" and len(rows := found.nonzero().flatten()):  # few samples of a batch alarm
-        x = x.clone().index_put_((rows,), reference.restrict(x[rows], limits, rule))
+    if rule != "monitor" and found.any():
+        x = x.clone()
+        restrict_flagged_(x, found, limits, rule)
     return found, x
+
+
+def restrict_flagged_(x: Tensor, found: Tensor, limits: Tensor, rule: str) -> None:
+    """Apply the rule in place, to the few samples that `found` has out of bounds. It waits for the device."""
+    if rule != "monitor" and len(rows := (found & OUT_OF_BOUNDS).nonzero().flatten()):
+        x[rows] = reference.restrict(x[rows], limits, rule)
 
 
 def _is_free_to_look_at(x: Tensor) -> bool:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from rangetriton import reference
 from rangetriton.axes import Axes, to_maps
-from rangetriton.rules import NON_FINITE, OUT_OF_BOUNDS
+from rangetriton.ops.portable import restrict_flagged_
+from rangetriton.rules import NON_FINITE
 
 
 def _in_place(*mutated: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -61,5 +62,4 @@ def repair_(
         maps.masked_fill_(hidden, 0)
     found = reference.detect(maps, limits)
     flags[row] |= found
-    damaged = (found & OUT_OF_BOUNDS).nonzero().squeeze(1)
-    maps[damaged] = reference.restrict(maps[damaged], limits, rule)
+    restrict_flagged_(maps, found, limits, rule)

@@ -2,13 +2,13 @@
 
 import json
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from rangetriton.errors import RangetritonError, choices
+from rangetriton.spelling import plain_name
 
 LARGEST_FILE = 1 << 20
 MOST_CLUSTERS = 20
@@ -92,10 +92,6 @@ def _line_entries(text: str) -> Iterator[_Entry]:
             yield f"Line {number}: ", name, members
 
 
-def _spelling(name: str | int) -> str:
-    return " ".join(unicodedata.normalize("NFC", str(name)).casefold().replace("_", " ").split())
-
-
 def _assign(entries: list[_Entry], class_names: Sequence[str]) -> Clusters:
     """The clusters, once every class is known to be named exactly once."""
     if not class_names:
@@ -104,7 +100,7 @@ def _assign(entries: list[_Entry], class_names: Sequence[str]) -> Clusters:
         raise RangetritonError("There are no clusters. Write a line `cluster: class, class` for each.")
     by_name = defaultdict(list)
     for index, class_name in enumerate(class_names):
-        by_name[_spelling(class_name)].append(index)
+        by_name[plain_name(class_name)].append(index)
     numbers = {str(index): [index] for index in range(len(class_names))}
     rest = len(class_names)
     known = numbers | by_name | {EVERY_OTHER_CLASS: [rest]}
@@ -127,7 +123,7 @@ def _assign(entries: list[_Entry], class_names: Sequence[str]) -> Clusters:
             )
         for member in listed:
             is_number = isinstance(member, int)
-            matches = (numbers if is_number else known).get(_spelling(member), [])
+            matches = (numbers if is_number else known).get(plain_name(member), [])
             if not matches:
                 raise RangetritonError(
                     f"{where}Unknown class {member!r} in cluster {name!r}. "

@@ -60,8 +60,9 @@ class Executor:
         """The whole batch, and then again the samples with weight flips of their own, under those weights."""
         shared, groups = split_flips(flips, call.batch)
         executions: list[tuple[Part, Sequence[Flip]]] = [(Part(call, {}), shared)]
+        can_cut = bool(groups) and self._can_cut(call)
         for weight_flips, rows in groups.items():
-            part = call.cut(rows) if self._can_cut(call) else Part(call, {row: row for row in rows})
+            part = call.cut(rows) if can_cut else Part(call, {row: row for row in rows})
             executions.append((part, part.own([*shared, *weight_flips])))
         return executions
 

@@ -51,9 +51,10 @@ class Program:
         return self._lookup() + self._constants
 
     def _graph(self, run: Callable[..., Run], inject: bool, every_site: bool) -> GraphModule:
-        rewrite = _REWRITES.get(run) or functools.partial(insert_guards, every_site=every_site)
-        key = _REWRITES.get(run), inject, every_site
+        special = _REWRITES.get(run)
+        key = special, inject, every_site
         if key not in self._graphs:
+            rewrite = special or functools.partial(insert_guards, every_site=every_site)
             self._graphs[key] = rewrite(self.analysis, self.slots, inject)
         return self._graphs[key]
 
