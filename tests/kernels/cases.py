@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from rangetriton import reference
 from rangetriton.kernels.elementwise import run_tail
-from rangetriton.kernels.operands import NeuronFlips, Norm, Site
+from rangetriton.kernels.operands import NeuronFlips, Norm, Site, Window
 from rangetriton.kernels.pooling import run_pool
 from rangetriton.ops import portable
 from rangetriton.rules import MAP_RULES, RULES
@@ -13,12 +13,19 @@ from rangetriton.rules import MAP_RULES, RULES
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 VALUE_RULES = tuple(rule for rule in RULES if rule not in MAP_RULES)
 INF, NAN = float("inf"), float("nan")
+STEM = Window("max", (3, 3), stride=(2, 2), padding=(1, 1))
+PAIRS = Window("max", (2, 2), stride=(2, 2))
+GLOBAL = Window("avg", (1, 1), adaptive=True)
 
 dtypes = st.sampled_from(DTYPES)
 seeds = st.integers(0, 2**31)
 bounds = st.sampled_from(
     [(0.0, 3.0), (-2.7, 2.2), (-0.3, 0.7), (0.5, 6.0), (-6.0, -0.5), (0.0, 0.0), (-1e38, 1e38)]
 )
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
 def bits(x):
@@ -80,23 +87,26 @@ def random_flips(x, count, seed, choices=None):
 
 
 def copied(operand, device):
-    """A deep copy of a tensor, or of nested named tuples of them."""
+    """A deep copy on `device` that keeps every tensor's strides and what lies between its elements."""
     if isinstance(operand, torch.Tensor):
-        return operand.to(device, copy=True)
+        storage = operand.as_strided((operand.untyped_storage().nbytes() // operand.element_size(),), (1,), 0)
+        return storage.to(device, copy=True).as_strided(
+            operand.shape, operand.stride(), operand.storage_offset()
+        )
     if hasattr(operand, "_fields"):
-        return operand._make(copied(field, device) for field in operand)
+        return type(operand)(*(copied(field, device) for field in operand))
     return operand
 
 
-def _flags(*steps):
-    return [step.site.flags.tolist() for step in steps if step is not None and step.site is not None]
+def flags_of(tail, pool):
+    return [step.site.flags.tolist() for step in (tail, pool) if step is not None and step.site is not None]
 
 
 def by_oracle(x, tail, pool=None):
     """The output, and the flags of each site."""
     x, tail, pool = (copied(operand, "cpu") for operand in (x, tail, pool))
     out = portable.run_tail(x, tail)
-    return out if pool is None else portable.run_pool(out, pool), _flags(tail, pool)
+    return out if pool is None else portable.run_pool(out, pool), flags_of(tail, pool)
 
 
 def by_kernel(device, x, tail, pool=None, channels_last=False, bias=None):
@@ -108,7 +118,19 @@ def by_kernel(device, x, tail, pool=None, channels_last=False, bias=None):
         run_tail(x, tail, out, bias)
     else:
         run_pool(x, tail, pool, out, bias)
-    return out.cpu(), _flags(tail, pool)
+    return out.cpu(), flags_of(tail, pool)
+
+
+def _splitmix64(position):
+    state = (position + 1) * 0x9E3779B97F4A7C15 % 2**64
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
+    return state ^ state >> 31
+
+
+def checksum_of(data):
+    words = (int.from_bytes(data[start : start + 4], "little") for start in range(0, len(data), 4))
+    return sum(word * (_splitmix64(position) | 1) for position, word in enumerate(words)) % 2**64
 
 
 def assert_same_bits(actual, expected):

@@ -10,6 +10,7 @@ from rangetriton.kernels.geometry import sweep_of
 from rangetriton.kernels.layers import run_layer
 from rangetriton.kernels.operands import Layer, Norm, Operands, Site, Tail
 from rangetriton.ops import portable
+from tests.kernels.cases import copied, flags_of
 
 
 def small_integers(*shape, dtype=torch.float32):
@@ -38,34 +39,17 @@ def norm(channels):
     )
 
 
-def moved(operand, device):
-    """A deep copy on `device` that keeps every tensor's strides and what lies between its elements."""
-    if isinstance(operand, torch.Tensor):
-        storage = operand.as_strided((operand.untyped_storage().nbytes() // operand.element_size(),), (1,), 0)
-        return storage.to(device, copy=True).as_strided(
-            operand.shape, operand.stride(), operand.storage_offset()
-        )
-    if hasattr(operand, "_fields"):
-        return type(operand)(*(moved(field, device) for field in operand))
-    return operand
-
-
 def portable_chain(x, layer, tail, pool):
     y = portable.run_tail(portable.run_layer(x, layer), tail)
     return y if pool is None else portable.run_pool(y, pool)
-
-
-def flags_of(tail, pool):
-    sites = [tail.site, pool and pool.site]
-    return [site.flags.tolist() for site in sites if site is not None]
 
 
 def both(device, plan, x, layer, tail=Tail(), pool=None, out_layout="channels_last"):  # noqa: B008
     """Our output and the portable one, whose flags are equal. Without a plan, `run_layer` chooses."""
     if plan and plan.programs and rounding.INTERPRETED and triton.__version__.startswith("3.6"):
         pytest.skip("Triton 3.6's interpreter cannot loop between run-time bounds")
-    ours = [moved(operand, device) for operand in (x, layer, tail, pool)]
-    oracle = [moved(operand, "cpu") for operand in (x, layer, tail, pool)]
+    ours = [copied(operand, device) for operand in (x, layer, tail, pool)]
+    oracle = [copied(operand, "cpu") for operand in (x, layer, tail, pool)]
     expected = portable_chain(*oracle)
     out = laid_out(torch.full_like(expected, 77.0, device=device), out_layout)
     if plan is None:
@@ -97,11 +81,11 @@ def network_layer(
     y = empty(samples, *sweep_of(x, layer).output)
     vectors = [torch.ones(outputs, dtype=dtype, device=device) for _ in range(4)]
     tail = Tail(
-        flips=moved(options.get("flips"), device),
+        flips=copied(options.get("flips"), device),
         norm=Norm(*vectors, 1e-5),
         residual=y.clone() if options.get("residual") else None,
         activation=options.get("activation", "relu"),
-        site=moved(site(samples, options.get("rule", "clipper")), device),
+        site=copied(site(samples, options.get("rule", "clipper")), device),
     )
     out = y if pool is None else empty(*portable.slide(y.to("meta"), pool.window).shape)
-    return Operands(x, layer, tail, moved(pool, device), out)
+    return Operands(x, layer, tail, copied(pool, device), out)

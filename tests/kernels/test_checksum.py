@@ -2,18 +2,7 @@ import pytest
 import torch
 
 from rangetriton.kernels.checksum import Checksummer
-
-
-def splitmix64(position):
-    state = (position + 1) * 0x9E3779B97F4A7C15 % 2**64
-    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
-    return state ^ state >> 31
-
-
-def checksum_of(data):
-    words = (int.from_bytes(data[start : start + 4], "little") for start in range(0, len(data), 4))
-    return sum(word * (splitmix64(position) | 1) for position, word in enumerate(words)) % 2**64
+from tests.kernels.cases import checksum_of
 
 
 def test_equals_the_definition_at_any_size_and_alignment(kernel_device):

@@ -11,11 +11,8 @@ from rangetriton.kernels.operands import NeuronFlips, Norm, Pool, Site, Tail, Wi
 from rangetriton.kernels.pooling import run_pool
 from rangetriton.ops import portable
 from rangetriton.rules import RULES
-from tests.kernels.cases import DTYPES, in_layout
+from tests.kernels.cases import DTYPES, GLOBAL, STEM, in_layout
 from tests.offline import ARCHITECTURES, recorded_launches
-
-STEM = Window("max", (3, 3), stride=(2, 2), padding=(1, 1))
-GLOBAL = Window("avg", (1, 1), adaptive=True)
 
 
 def meta(*shape, dtype=torch.bfloat16, channels_last=False):

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from rangetriton.kernels import geometry
 from rangetriton.kernels.geometry import Box, sweep_of
-from rangetriton.kernels.operands import ACTIVATIONS, Layer, Pool, Tail, Window
+from rangetriton.kernels.operands import ACTIVATIONS, Layer, Pool, Tail
 from rangetriton.kernels.plans import LIBRARY, Plan
 from rangetriton.rules import RULES
-from tests.kernels.cases import DTYPES, flips_at
+from tests.kernels.cases import DTYPES, GLOBAL, PAIRS, STEM, flips_at, pairs
 from tests.kernels.layer_cases import (
     assert_same,
     both,
@@ -29,11 +29,6 @@ PLANS = {
     "library": LIBRARY,
 }
 LAYOUTS = st.sampled_from(["channels_last", "contiguous", "transposed", "sliced"])
-PAIRS = Window("max", (2, 2), stride=(2, 2))
-
-
-def pair(low, high):
-    return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
 @st.composite
@@ -43,8 +38,8 @@ def layers(draw, family):
     groups, outputs = (
         (inputs, inputs) if family == "depthwise" else (1, draw(st.sampled_from([1, 7, 16, 20])))
     )
-    window, padding, dilation = draw(pair(1, 3)), draw(pair(0, 2)), draw(pair(1, 2))
-    stride = (1, 1) if family == "descriptors" else draw(pair(1, 3))
+    window, padding, dilation = draw(pairs(1, 3)), draw(pairs(0, 2)), draw(pairs(1, 2))
+    stride = (1, 1) if family == "descriptors" else draw(pairs(1, 3))
     size = [gap * (taps - 1) + draw(st.integers(1, 4)) for taps, gap in zip(window, dilation, strict=True)]
     x = laid_out(small_integers(draw(st.integers(1, 3)), inputs, *size, dtype=dtype), draw(LAYOUTS))
     weight = laid_out(small_integers(outputs, inputs // groups, *window, dtype=dtype), draw(LAYOUTS))
@@ -159,10 +154,7 @@ def test_pooling_in_the_tile(kernel_device, family, kind, dtype):
 
 @pytest.mark.parametrize("rule", ["clipper", "fmap_avg"])
 @pytest.mark.parametrize("plan", [None, LIBRARY])
-@pytest.mark.parametrize(
-    "window",
-    [PAIRS, Window("max", (3, 3), stride=(2, 2), padding=(1, 1)), Window("avg", (1, 1), adaptive=True)],
-)
+@pytest.mark.parametrize("window", [PAIRS, STEM, GLOBAL])
 def test_any_pooling_follows(kernel_device, window, plan, rule):
     x, layer = simple_layer("gemm", torch.float32)
     tail = Tail(activation="relu", site=site(3, rule, 0.0, 18.0))

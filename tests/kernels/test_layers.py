@@ -8,14 +8,12 @@ from triton import JITFunction
 from triton.runtime.errors import OutOfResources
 
 from rangetriton.kernels import convolution, execution, layers, packing, pooling
-from rangetriton.kernels.operands import Layer, Operands, Pool, Tail, Window
+from rangetriton.kernels.operands import Layer, Operands, Pool, Tail
 from rangetriton.kernels.plans import LIBRARY, Device, candidates
-from tests.kernels.cases import DTYPES, flips_at
+from tests.kernels.cases import DTYPES, PAIRS, copied, flags_of, flips_at
 from tests.kernels.layer_cases import (
     assert_same,
     both,
-    flags_of,
-    moved,
     network_layer,
     portable_chain,
     site,
@@ -158,14 +156,14 @@ def test_an_edited_weight_is_used_at_once(kernel_device):
     assert before.any() and torch.equal(after, -before)
 
 
-PAIRS = Pool(Window("max", (2, 2), stride=(2, 2)), site(32, low=0.0, high=8.0))
+POOL = Pool(PAIRS, site(32, low=0.0, high=8.0))
 REAL_LAYERS = {
     "stem": partial(network_layer, 32, 3, 224, 64, 7, 2),
     "residual": partial(network_layer, 33, 64, 56, 256, residual=True),
     "strided": partial(network_layer, 32, 256, 56, 512, 1, 2),
     "3x3": partial(network_layer, 31, 128, 28, 128, 3),
     "batch 1": partial(network_layer, 1, 512, 7, 512, 3),
-    "pooled": partial(network_layer, 32, 64, 56, 64, 3, pool=PAIRS),
+    "pooled": partial(network_layer, 32, 64, 56, 64, 3, pool=POOL),
     "depthwise": partial(network_layer, 32, 72, 56, 72, 5, 2, 72),
 }
 
@@ -176,7 +174,7 @@ def filled(name, dtype):
     for tensor in (x, layer.weight, tail.residual):
         if tensor is not None:
             tensor.random_(-1, 2).mul_(torch.rand_like(tensor) < 0.3)
-    tail = tail._replace(norm=None, site=moved(site(len(x), low=0.0, high=24.0), "cuda"))
+    tail = tail._replace(norm=None, site=copied(site(len(x), low=0.0, high=24.0), "cuda"))
     return Operands(x, layer, tail, pool, out)
 
 
@@ -186,12 +184,12 @@ def filled(name, dtype):
 def test_every_candidate_of_a_real_layer_is_right(name, dtype):
     x, layer, tail, pool, out = operands = filled(name, dtype)
     oracle = [
-        moved(operand, "cpu")
+        copied(operand, "cpu")
         for operand in (x.float(), layer._replace(weight=layer.weight.float()), tail, pool)
     ]
     expected = portable_chain(*oracle).to(dtype)
     for plan in candidates(layers.problem_of(operands), layers._device(x.device)[1])[:-1]:
-        own = moved(tail, "cuda"), moved(pool, "cuda")
+        own = copied(tail, "cuda"), copied(pool, "cuda")
         execution.run_plan(plan, Operands(x, layer, *own, out.fill_(torch.nan)))
         assert torch.equal(out.cpu(), expected), plan
         assert flags_of(*own) == flags_of(*oracle[2:]), plan

@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 
 from rangetriton.kernels.execution import compile_plan, run_plan
 from rangetriton.kernels.layers import problem_of
-from rangetriton.kernels.operands import Layer, Operands, Pool, Tail, Window
+from rangetriton.kernels.operands import Layer, Operands, Pool, Tail
 from rangetriton.kernels.plans import LIBRARY, Device, candidates
 from tests.interpreter import interpreted
-from tests.kernels.cases import dtypes, flips_at
+from tests.kernels.cases import PAIRS, dtypes, flips_at
 from tests.kernels.layer_cases import assert_same, both, laid_out, network_layer, site, small_integers
 from tests.offline import ARCHITECTURES, SHARED_MEMORY, recorded_launches
 
-PAIRS = Pool(Window("max", (2, 2), stride=(2, 2)), site(128))
+POOL = Pool(PAIRS, site(128))
 LAYERS = {
     "stem": ((128, 3, 224, 64, 7, 2), {}),
     "residual": ((128, 64, 56, 256), {"residual": True}),
@@ -24,7 +24,7 @@ LAYERS = {
     "3x3": ((128, 256, 14, 256, 3), {}),
     "tf32": ((128, 256, 14, 256, 3), {"dtype": torch.float32}),
     "batch 1": ((1, 512, 7, 512, 3), {"dtype": torch.float16}),
-    "pooled": ((128, 128, 112, 128, 3), {"pool": PAIRS}),
+    "pooled": ((128, 128, 112, 128, 3), {"pool": POOL}),
     "depthwise": ((128, 144, 56, 144, 3, 1, 144), {}),
     "gelu": ((128, 768, 14, 3072), {"activation": "gelu"}),
     "huge": ((2048, 64, 224, 64, 3), {}),
@@ -69,7 +69,7 @@ def test_any_layer_has_a_short_list_of_valid_plans(
 @pytest.mark.parametrize("processors", [1, 2, 64])
 @pytest.mark.parametrize(
     ("inputs", "outputs", "window", "stride", "pool"),
-    [(64, 72, 1, 1, None), (200, 72, 1, 2, None), (64, 40, 3, 1, None), (64, 40, 1, 1, PAIRS)],
+    [(64, 72, 1, 1, None), (200, 72, 1, 2, None), (64, 40, 3, 1, None), (64, 40, 1, 1, POOL)],
 )
 def test_every_candidate_is_right(processors, inputs, outputs, window, stride, pool):
     """Few processors make a small layer get the tiles of a large one."""

@@ -10,24 +10,20 @@ from rangetriton.ops import portable
 from rangetriton.rules import RULES
 from tests.kernels import cases
 from tests.kernels.cases import (
+    GLOBAL,
     INF,
     NAN,
+    PAIRS,
+    STEM,
     assert_within_rounding,
     by_kernel,
     by_oracle,
     flips_at,
     in_layout,
+    pairs,
     quarters,
     site_for,
 )
-
-STEM = Window("max", (3, 3), stride=(2, 2), padding=(1, 1))
-HALVE = Window("max", (2, 2), stride=(2, 2))
-GLOBAL = Window("avg", (1, 1), adaptive=True)
-
-
-def pairs(low, high):
-    return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
 @st.composite
@@ -89,7 +85,7 @@ def test_chains_equal_the_oracle(kernel_device, geometry, dtype, channels_last, 
     ("window", "shape"),
     [
         (STEM, (2, 70, 12, 9)),
-        (HALVE, (2, 2, 40, 30)),
+        (PAIRS, (2, 2, 40, 30)),
         (Window("max", (5, 5), padding=(2, 2)), (2, 3, 6, 7)),
         (GLOBAL, (2, 130, 7, 7)),
         (GLOBAL, (1, 20, 60, 50)),
@@ -141,7 +137,7 @@ def test_one_nan_in_a_window_is_kept_and_flagged(kernel_device, window):
 
 
 @pytest.mark.parametrize(
-    "window", [HALVE, Window("max", (1, 1), stride=(3, 3)), HALVE._replace(dilation=(2, 2))]
+    "window", [PAIRS, Window("max", (1, 1), stride=(3, 3)), PAIRS._replace(dilation=(2, 2))]
 )
 def test_inputs_that_no_window_covers_are_checked(kernel_device, window):
     x = torch.ones(25, 1, 5, 5)

@@ -7,18 +7,25 @@ import triton.language as tl
 
 from rangetriton.kernels.checksum import Checksummer
 from rangetriton.kernels.layers import problem_of
-from rangetriton.kernels.operands import ACTIVATIONS, Layer, Operands, Pool, Tail, Window
+from rangetriton.kernels.operands import ACTIVATIONS, Layer, Operands, Pool, Tail
 from rangetriton.kernels.plans import Device, candidates
 from rangetriton.ops import portable
 from tests.kernels import cases
-from tests.kernels.cases import assert_within_rounding, by_kernel, by_oracle, in_layout, quarters, site_for
+from tests.kernels.cases import (
+    GLOBAL,
+    PAIRS,
+    STEM,
+    assert_within_rounding,
+    by_kernel,
+    by_oracle,
+    checksum_of,
+    in_layout,
+    quarters,
+    site_for,
+)
 from tests.kernels.layer_cases import assert_same, both, small_integers
 from tests.kernels.simulator import MemoryFault, simulated
-from tests.kernels.test_checksum import checksum_of
 from tests.offline import SHARED_MEMORY
-
-STEM = Window("max", (3, 3), stride=(2, 2), padding=(1, 1))
-PAIRS = Window("max", (2, 2), stride=(2, 2))
 
 
 @triton.jit
@@ -101,7 +108,7 @@ def test_layers(choice, architecture, processors, dtype, rule, inputs, window, p
         (89, torch.float16, False, "fmap_rescale", None),
         (80, torch.bfloat16, True, "fmap_avg", None),
         (90, torch.float32, True, "backflip", STEM),
-        (80, torch.bfloat16, False, "clipper", Window("avg", (1, 1), adaptive=True)),
+        (80, torch.bfloat16, False, "clipper", GLOBAL),
     ],
 )
 def test_tails_and_pooling(architecture, dtype, channels_last, rule, window):

@@ -3,10 +3,10 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from rangetriton.kernels import execution, tuning
-from rangetriton.kernels.operands import Pool, Window
+from rangetriton.kernels.operands import Pool
 from rangetriton.kernels.plans import LIBRARY, Plan
-from tests.kernels.cases import DTYPES, flips_at
-from tests.kernels.layer_cases import flags_of, network_layer, site
+from tests.kernels.cases import DTYPES, PAIRS, flags_of, flips_at
+from tests.kernels.layer_cases import network_layer, site
 
 FIRST, SECOND = Plan("gemm", 32, 16, 64), Plan("gemm", 32, 16, 128)
 PLANS = [FIRST, SECOND, LIBRARY]
@@ -65,7 +65,7 @@ def test_a_broken_candidate_is_passed_over(kernel_device, monkeypatch, broken):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_callers_tensors_neither_matter_nor_change(kernel_device, dtype, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # as in these plans
-    pool = Pool(Window("max", (2, 2), stride=(2, 2)), site(2))
+    pool = Pool(PAIRS, site(2))
     operands = small_layer(kernel_device, dtype=dtype, pool=pool, flips=flips_at(2, (0, 1, 2, 14)))
     x, layer, tail, pool, out = operands
     for tensor in (x, layer.weight, tail.residual, tail.norm.variance):
