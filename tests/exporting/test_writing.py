@@ -87,7 +87,8 @@ def test_export_leaves_the_module_and_the_example_alone(tmp_path):
     module, x = small()
     before, example = {key: y.clone() for key, y in module.state_dict().items()}, x.clone()
     with torch.inference_mode():
-        rt.export(module, str(tmp_path / "model.pt2"), x.clone())
+        x = x.clone()
+        rt.export(module, str(tmp_path / "model.pt2"), x)
     torch.testing.assert_close((dict(module.state_dict()), x), (before, example), rtol=0, atol=0)
     assert not module.alarms() and module.scrub() == [] and module.layer.weight.requires_grad
 
