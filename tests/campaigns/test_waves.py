@@ -1,5 +1,6 @@
 """The shortcuts against plain full passes through the protected module."""
 
+import copy
 import functools
 import math
 
@@ -69,7 +70,7 @@ def test_samples_that_alarm_when_healthy_get_every_rule_from_the_start():
 @pytest.mark.parametrize("target", ["weight", "neuron"])
 def test_each_flip_records_its_old_and_new_value(target):
     experiment, model, images, _ = experiment_on(Branches)
-    outputs = {}
+    model, outputs = copy.deepcopy(model), {}  # other tests share the original
     for name, module in model.named_modules():
         module.register_forward_hook(lambda _, __, y, name=name: outputs.setdefault(name, []).append(y))
     with torch.no_grad():

@@ -1,3 +1,4 @@
+import copy
 from collections import Counter
 
 import pytest
@@ -82,6 +83,7 @@ def convnext_block(self, x):
     return self.scale * y + x
 
 
+torch.manual_seed(0)  # these weights are drawn on import, before any fixture
 ACTIVATIONS = [nn.ReLU6(), nn.LeakyReLU(0.2), nn.SiLU(True), nn.GELU(), nn.GELU("tanh"), nn.Hardswish()]
 ACTIVATIONS += [nn.Hardsigmoid(), nn.Sigmoid(), nn.Tanh()]
 POOLS = [nn.MaxPool2d(3, 2, 1, ceil_mode=True), nn.AvgPool2d(3, 2, 1, count_include_pad=False)]
@@ -115,10 +117,8 @@ def test_a_chain_is_one_operator(model):
 @pytest.mark.parametrize("number", range(len(CHAINS + PARTLY_FUSED)))
 def test_fused_equals_eager_under_faults(kernel_device, number, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    model, x = (
-        (CHAINS + PARTLY_FUSED)[number].to(kernel_device),
-        torch.randn(4, 3, 7, 6, device=kernel_device),
-    )
+    model = copy.deepcopy((CHAINS + PARTLY_FUSED)[number]).to(kernel_device)
+    x = torch.randn(4, 3, 7, 6, device=kernel_device)
     bounds = rt.calibrate(model, x, per_channel=number % 2 == 1)
     x[1] *= 30
     x[2, :, 3, 3] = -torch.inf

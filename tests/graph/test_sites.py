@@ -7,7 +7,7 @@ from torchvision.models import SwinTransformer
 import rangetriton as rt
 from tests.models import SmallResNet, lambda_module
 
-IMAGES = torch.randn(3, 3, 8, 8)
+IMAGES = torch.randn(3, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 
 
 def conv(inputs=3, outputs=3):
