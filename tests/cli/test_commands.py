@@ -30,7 +30,9 @@ def stored(folder):
 
 
 def tiny_model():
-    return load_model("tiny_net:build", size=(8, 8), crop=1.0)
+    """On the device that the commands choose."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return load_model("tiny_net:build", device=device, size=(8, 8), crop=1.0)
 
 
 def test_evaluate_prints_and_stores_what_the_library_measures(run, workspace):
@@ -85,8 +87,9 @@ def test_a_segmenter_is_evaluated_without_labels(run):
 def test_export_writes_a_protected_model(run, workspace):
     run("calibrate --data healthy")
     assert run("export --data healthy --bounds bounds.json --out safe.pt2").code == 0
-    images = torch.randn(2, 3, 8, 8) * torch.tensor([0.1, 1e6]).view(2, 1, 1, 1)
-    expected = rt.protect(tiny_model().module, rt.Bounds.load("bounds.json"))(images)
+    model = tiny_model()
+    images = (torch.randn(2, 3, 8, 8) * torch.tensor([0.1, 1e6]).view(2, 1, 1, 1)).to(model.device)
+    expected = rt.protect(model.module, rt.Bounds.load("bounds.json"))(images)
     torch.testing.assert_close(torch.export.load("safe.pt2").module()(images)[0], expected)
 
 
