@@ -143,6 +143,7 @@ def measure(name: str) -> Row:
 
 def main(names: list[str]) -> None:
     """The rows of models that are not named stay as they are."""
+    torch.backends.cudnn.allow_tf32 = False  # its rounding is as large as the tolerance for the same answer
     page = DOCS / "models.md"
     written = [line.strip("| ").split(" | ") for line in page.read_text(encoding="utf-8").splitlines()]
     rows = {row[0]: row for row in written if row[0] in NAMES}

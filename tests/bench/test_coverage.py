@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from bench import coverage
 
@@ -12,7 +13,8 @@ from bench import coverage
         "transformers/resnet",
     ],
 )
-def test_a_sample_of_the_table(name):
+def test_a_sample_of_the_table(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # as `main` does
     row = coverage.measure(name)
     assert (row.same_answer, row.quiet, row.alarms) == (True, True, True)
     assert row.sites > 50
