@@ -89,6 +89,7 @@ def _candidates(
 
 @torch.no_grad()
 def time_model(case: Case, autotune: bool, all_compiled: Barrier, device_free: Lock) -> Result:
+    torch.backends.cudnn.benchmark = True  # we time candidates for each layer, so cuDNN may too
     try:
         calls, result = _candidates(case, *build(case), autotune)
     finally:
@@ -137,6 +138,7 @@ def time_layers(case: Case) -> Result:
     from rangetriton.kernels import execution, geometry, layers, plans
     from rangetriton.kernels.operands import Operands
 
+    torch.backends.cudnn.benchmark = True  # as in `time_model`
     model, images = build(case)
     bandwidth, rate = _ceilings(images.dtype)
     rows: dict[str, Result] = {}
