@@ -1,3 +1,9 @@
+import copy
+from unittest import mock
+
+import pytest
+import torch
+
 from rangetriton.campaigns import Faults
 from rangetriton.runtime.vault import Vault
 
@@ -20,3 +26,17 @@ def test_the_retry_really_depends_on_the_scrub(experiment, monkeypatch):
         [Faults("weight", bits="msb")], "monitor", 10, engine="eager", on_alarm="retry"
     )
     assert result["monitor"].availability.count == 10 - result["monitor"].retried.count < 10
+
+
+def test_an_error_while_a_weight_is_flipped_leaves_no_damage(subject, experiment, monkeypatch, tmp_path):
+    def run(**options):
+        faults = [Faults("weight", bits="msb")]
+        return experiment.run(faults, "monitor", 10, engine="eager", on_alarm="retry", **options)[0].trials
+
+    before, expected = copy.deepcopy(subject[0].state_dict()), run()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Vault, "scrub", mock.Mock(side_effect=ZeroDivisionError))
+        run(out=tmp_path)
+    for model in (subject[0], experiment.model):
+        torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert run(out=tmp_path).equals(expected)

@@ -181,13 +181,17 @@ def test_a_model_that_is_already_compiled_or_exported(wrap):
     assert protected.checked(x * 1e3)[1].out_of_bounds.all()
 
 
-def test_each_thread_gets_its_own_result():
+@pytest.mark.parametrize("make", [rt.protect, rt.compile])
+def test_each_thread_gets_its_own_result(make):
     model, x = SmallResNet(), torch.randn(3, 3, 16, 16)
-    protected = rt.protect(model, rt.calibrate(model, x))
+    protected, expected = make(model, rt.calibrate(model, x)), model(x)
 
     def call(number):
         batch = x[: 1 + number % 3] * (1e3 if number % 2 else 1)
-        return protected.checked(batch)[1].out_of_bounds.tolist() == [number % 2 == 1] * len(batch)
+        result, status = protected.checked(batch)
+        if number % 2 == 0:
+            torch.testing.assert_close(result, expected[: len(batch)])
+        return status.out_of_bounds.tolist() == [number % 2 == 1] * len(batch)
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(call, range(48)))
