@@ -43,7 +43,8 @@ class Tokens(nn.Module):
 
     def forward(self, x):
         x = self.patches(x).flatten(2).transpose(1, 2)
-        x = F.gelu(self.first(x.reshape(-1, 2, 8))).reshape(x.shape[0], 4, 8)
+        # With AVX-512, PyTorch's exact GELU overflows from 2¹²⁷ on in some layouts, and not in others.
+        x = F.gelu(self.first(x.reshape(-1, 2, 8)), approximate="tanh").reshape(x.shape[0], 4, 8)
         x = torch.cat([self.token.expand(x.shape[0], -1, -1), x], 1).transpose(0, 1)
         x = x + self.attention(x, x, x, need_weights=False)[0]
         return self.head(F.relu(self.second(x))[1] + self.head.weight[0])
