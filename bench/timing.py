@@ -1,6 +1,5 @@
 """Timing on the device, and writing the results into the docs. Shared by the benchmarks."""
 
-import platform
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,7 +18,8 @@ def hardware() -> str:
     """The device and the versions, for the line under a table."""
     if DEVICE.type == "cuda":
         return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {version('triton')}"
-    return f"{platform.machine()} CPU, threads: {torch.get_num_threads()}, torch {torch.__version__}"
+    name, vectors = torch.cpu.get_capabilities()["cpu_name"], torch.backends.cpu.get_cpu_capability()
+    return f"{name} with {vectors}, threads: {torch.get_num_threads()}, torch {torch.__version__}"
 
 
 def _captured(call: Callable[[], object]) -> Callable[[], None]:
