@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from rangetriton.rules import MAP_RULES
@@ -57,6 +58,11 @@ def _unfolded(axes: Axes) -> tuple[int, int | None]:
 def in_memory_order(x: Tensor) -> Tensor:
     """`x` with its axes permuted so that a dense tensor is contiguous."""
     return x if x.is_contiguous() else x.permute(sorted(range(x.ndim), key=x.stride, reverse=True))
+
+
+def as_bytes(dense: Tensor) -> Tensor:
+    """The memory under a tensor without gaps. Plain views refuse an axis of length 1 with another stride."""
+    return dense.detach().as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
 def sample_shape(shape: tuple[int, ...], axes: Axes, batch: int) -> tuple[int, ...]:

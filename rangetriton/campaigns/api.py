@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from rangetriton.bounds import Bounds
 from rangetriton.campaigns.comparison import Comparison
-from rangetriton.campaigns.digests import batch_holding
 from rangetriton.campaigns.experiment import Experiment, Folder
 from rangetriton.campaigns.fault_model import FaultModel, Faults
 from rangetriton.campaigns.judges import Judge
@@ -16,6 +15,7 @@ from rangetriton.campaigns.replays import Replay
 from rangetriton.campaigns.results import CampaignResult
 from rangetriton.campaigns.schedule import Progress
 from rangetriton.campaigns.settings import DEFAULT_RULES, Settings
+from rangetriton.campaigns.splitting import batch_holding
 from rangetriton.campaigns.tables import answers_in
 
 _ONE_WEIGHT = Faults("weight")

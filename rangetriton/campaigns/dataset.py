@@ -10,6 +10,7 @@ import sys
 from bisect import bisect_right
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from torch import Tensor, nn
 from rangetriton import trees
 from rangetriton.batches import Batch, read_batches
 from rangetriton.campaigns.digests import Alike
+from rangetriton.campaigns.splitting import Splitter
 from rangetriton.campaigns.spool import Block, Spool, bytes_of
 from rangetriton.errors import RangetritonError
 
@@ -119,8 +121,9 @@ class Dataset:
 
     def _read(self, source: Tensor | Iterable[Any]) -> Generator[None, None, None]:
         """Store a batch at each step, and stop as soon as it is clear that the rest will not fit."""
-        spool, smallest = self._spool, sys.maxsize
-        length = 1 if isinstance(source, Mapping | Batch) else operator.length_hint(source)
+        spool, split, smallest, length = self._spool, Splitter(self._model), sys.maxsize, 1
+        with suppress(NotImplementedError):  # as streaming datasets answer
+            length = 1 if isinstance(source, Mapping | Batch) else operator.length_hint(source)
         for done, batch in enumerate(
             [source] if isinstance(source, Batch) else read_batches(self._model, source)
         ):
@@ -130,7 +133,7 @@ class Dataset:
             ) - 1
             before, (tensors, _) = spool.size, trees.flatten((batch.args, batch.kwargs))
             spool.expected = before + ahead * sum(x.nbytes for x in tensors)
-            for alike in Alike.in_batch(self._model, batch):
+            for alike in split(batch):
                 self._store(alike)
             self._labels.append(_classes(batch))
             self.has_labels |= batch.labels is not None
@@ -140,14 +143,15 @@ class Dataset:
 
     def _store(self, alike: Alike) -> None:
         slots, blocks = [], []
-        for x in alike.tensors:
-            shared = None if alike.has_rows(x) or alike.listed else hashlib.sha256(bytes_of(x)).digest()
-            slots.append(_Slot(alike.shape_for_one(x), x.dtype, x.device, shared))
-            blocks.append(self._spool.write(x if alike.has_rows(x) else x[None]))
+        for part in alike.parts:
+            x, has_rows = part
+            shared = None if has_rows or alike.listed else hashlib.sha256(bytes_of(x)).digest()
+            slots.append(_Slot(part.shape_for_one, x.dtype, x.device, shared))
+            blocks.append(self._spool.write(x if has_rows else x[None]))
         self._groups.append(_Group(_Form(alike.structure, alike.listed, tuple(slots)), blocks))
         self._starts.append(len(self) + alike.size)
         # One thread would hash images more slowly than a GPU runs them.
-        is_large = sum(x.nbytes for x in alike.tensors) > alike.size * _WORTH_A_THREAD
+        is_large = sum(x.nbytes for x, _ in alike.parts) > alike.size * _WORTH_A_THREAD
         self._digests.append(alike.digests(self._threads.map if is_large else map))
 
 

@@ -33,7 +33,6 @@ class CampaignResult(Mapping[str, Rates]):
         self.manifest = manifest
         self.samples = samples  # the healthy run: a row per sample and rule
         self._source = trials
-        self._counts_by: dict[str, np.ndarray] = {}
         self.folder: Path | None = None  # set where the result is read from one
 
     @property
@@ -90,12 +89,11 @@ class CampaignResult(Mapping[str, Rates]):
 
     def by_layer(self, rule: str) -> dict[str, Rates]:
         """The rates of the trials with a flip in each layer, in execution order, for layers that were hit."""
-        names = tuple(dict.fromkeys(layer.name for layer in self.manifest.layers))
-        return self._grouped(rule, "layer", names)
+        return self._grouped(self.rule_position(rule), self._layer_counts)
 
     def by_bit(self, rule: str) -> dict[int, Rates]:
         """The rates of the trials with a flip of each bit. Bits never hit are left out."""
-        return self._grouped(rule, "bit", tuple(range(64)))
+        return self._grouped(self.rule_position(rule), self._bit_counts)
 
     def paired(self, first: str, second: str, outcome: str = "sdc") -> Paired:
         """Compare two rules on the same trials."""
@@ -224,15 +222,21 @@ class CampaignResult(Mapping[str, Rates]):
         for rows in self.scan(columns):
             yield rows.take(np.arange(position, len(rows), len(self)))
 
-    def _grouped(self, rule: str, field: str, keys: tuple[Any, ...]) -> dict[Any, Rates]:
-        position = self.rule_position(rule)
-        if field not in self._counts_by:
-            self._counts_by[field] = self._count_by(field, keys)
-        counts = zip(keys, self._counts_by[field][:, position], strict=True)
-        return {key: Rates.of(cells, self.manifest.alpha) for key, cells in counts if cells.any()}
+    def _grouped(self, rule: int, counts: dict[Any, np.ndarray]) -> dict[Any, Rates]:
+        return {
+            key: Rates.of(cells[rule], self.manifest.alpha) for key, cells in counts.items() if cells.any()
+        }
 
-    def _count_by(self, field: str, keys: tuple[Any, ...]) -> np.ndarray:
-        """[key, rule, cell]: the trials that have a flip with that key in `field`."""
+    @cached_property
+    def _layer_counts(self) -> dict[str, np.ndarray]:
+        return self._count_by("layer", tuple(dict.fromkeys(layer.name for layer in self.manifest.layers)))
+
+    @cached_property
+    def _bit_counts(self) -> dict[int, np.ndarray]:
+        return self._count_by("bit", tuple(range(64)))
+
+    def _count_by(self, field: str, keys: tuple[Any, ...]) -> dict[Any, np.ndarray]:
+        """For each key, [rule, cell]: the trials that have a flip with that key in `field`."""
         counts = np.zeros((len(keys), len(self) * CELLS), np.int64)
         for rows in self.scan([*_COUNTED, "flips"]):
             values = rows["flips"].flatten().field(field)
@@ -241,7 +245,7 @@ class CampaignResult(Mapping[str, Rates]):
             has_key[key, np.asarray(pc.list_parent_indices(rows["flips"]))] = True
             key, row = has_key.nonzero()
             np.add.at(counts, (key, self._rule_cells(rows)[row]), 1)
-        return counts.reshape(len(keys), len(self), CELLS)
+        return dict(zip(keys, counts.reshape(len(keys), len(self), CELLS), strict=True))
 
 
 class _MissingRule(RangetritonError, KeyError):

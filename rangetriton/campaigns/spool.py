@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rangetriton.axes import as_bytes
 from rangetriton.errors import RangetritonError
 from rangetriton.reference import INTEGER_OF_WIDTH
 
@@ -18,7 +19,7 @@ _WORTH_PACKING = 256 << 20  # bytes in all: a smaller file costs less than its p
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+    return as_bytes(tensor.detach().cpu().contiguous()).numpy().data
 
 
 class Block(NamedTuple):

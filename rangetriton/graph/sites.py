@@ -88,7 +88,8 @@ def find_sites(
         else:
             source = ops.first_input(ops.operation(node))
             keeps_everything = ops.op_name(node).startswith(("mean", "adaptive_avg"))
-            may_hide = kind in ("activation", "pooling") and not keeps_everything and source not in restricted
+            is_unchecked = source not in restricted and not ops.is_masked(source)
+            may_hide = kind in ("activation", "pooling") and not keeps_everything and is_unchecked
             sites.append(Site(name, kind, node, axes[node], covered, source if may_hide else None))
             restricted.add(node)
     return Survey(sites, gaps, matched)

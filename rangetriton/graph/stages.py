@@ -111,7 +111,7 @@ def take_residual(draft: Draft, node: Node) -> bool:
 
 def take_activation(draft: Draft, node: Node) -> bool:
     name = ops.op_name(node)
-    if name not in ACTIVATIONS:
+    if name not in ACTIVATIONS or ops.is_masked(draft.end):
         return False
     given = ops.arguments(node)
     name = "gelu_tanh" if given.get("approximate") == "tanh" else name
@@ -122,7 +122,8 @@ def take_activation(draft: Draft, node: Node) -> bool:
 def take_pool(draft: Draft, node: Node) -> bool:
     name, chain = ops.op_name(node), draft.chain
     is_image = chain.axes == chain.output_axes == IMAGES and ops.value(draft.end).ndim == 4
-    if not is_image or (chain.layer and chain.layer.linear):
+    # The kernel would take a mask's -Inf for a fault.
+    if not is_image or (chain.layer and chain.layer.linear) or ops.is_masked(draft.end):
         return False
     kind = "max" if "max" in name else "avg"
     if ops.averaged_axes(node) == [2, 3]:

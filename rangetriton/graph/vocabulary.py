@@ -35,6 +35,7 @@ PERMUTATIONS = {"permute", "transpose", "t", "movedim", "moveaxis", "swapaxes", 
 REARRANGEMENTS = RESHAPES | PERMUTATIONS | {"contiguous", "clone", "squeeze", "unsqueeze"}
 SELECTIONS = {"select", "slice", "narrow", "split", "split_with_sizes", "chunk", "unbind", "expand", "roll"}
 ARITHMETIC = {"add", "sub", "mul", "div"}
+MASKS = {"pad", "constant_pad_nd", "masked_fill", "where"}
 SOFTMAXES = {"softmax", "_softmax", "_safe_softmax"}
 
 
@@ -97,6 +98,13 @@ def averaged_axes(node: Node) -> list[int] | None:
 
 def is_pool(node: Node) -> bool:
     return op_name(node) in POOLS or averaged_axes(node) is not None
+
+
+def is_masked(node: Node) -> bool:
+    """Whether the model itself has put -Inf into this tensor, as it may before a maximum."""
+    if op_name(node) in REARRANGEMENTS:
+        return is_masked(first_input(node))
+    return op_name(node) in MASKS and -torch.inf in (*node.args, *node.kwargs.values())
 
 
 def permutation(node: Node) -> list[int]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from rangetriton.axes import as_bytes
 from rangetriton.bounds import Bounds
 from rangetriton.campaigns import CampaignResult, Comparison, Experiment
 from rangetriton.campaigns.comparison import UNEXPLAINED
@@ -107,7 +108,7 @@ def weight_bit_shares(model: nn.Module) -> list[float]:
     # Counting each byte's values takes a pass per byte instead of one per bit.
     counts = torch.zeros(dtype.itemsize, 256, dtype=torch.int64)
     for weight in (weight for weight in weights if weight.dtype == dtype):
-        places = weight.flatten().contiguous().view(torch.uint8).view(-1, dtype.itemsize).T
+        places = as_bytes(weight.contiguous()).view(-1, dtype.itemsize).T
         counts += torch.stack([place.bincount(minlength=256) for place in places]).cpu()
     bits_of_value = torch.arange(256)[:, None] >> torch.arange(8) & 1
     return ((counts @ bits_of_value).flatten().double() / counts[0].sum()).tolist()

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -52,7 +53,7 @@ def calibrate(
     model = unwrap(model)
     first, stream = peek(model, batches)
     layout = Layout(model, selection, first)
-    slots = slots_for({site.name: _width(site) if per_channel else 1 for site in layout.sites})
+    slots = slots_for(_widths(layout) if per_channel else {site.name: 1 for site in layout.sites})
     observer = _Observer(slots, layout.network)
     observed, samples = None, 0
     for number, batch in enumerate(stream):
@@ -84,6 +85,13 @@ def peek(model: nn.Module, batches: Tensor | Iterable[Any]) -> tuple[Batch, Iter
     if first is None:
         raise RangetritonError("There are no samples in `batches`. An iterator can only be read once.")
     return first, itertools.chain([first], stream)
+
+
+def _widths(layout: Layout) -> dict[str, int]:
+    """Calls from uncaptured code share a module's sites, and only a layer ties them all to one width."""
+    uses = Counter(site.name for site in layout.sites)
+    tied = {site for analysis in layout.network.analyses() if analysis.layers for site in analysis.sites}
+    return {site.name: _width(site) if site in tied and uses[site.name] == 1 else 1 for site in layout.sites}
 
 
 def _width(site: Site) -> int:
@@ -123,7 +131,8 @@ class _Observer:
             sample = int((~part.isfinite()).any(2).any(0).nonzero()[0])
             raise RangetritonError(
                 f"Site {name!r} saw a NaN or Inf in calibration batch {number} (sample {sample}). "
-                "Calibration needs healthy inputs and weights."
+                "Calibration needs healthy inputs and weights. If the model puts a mask's -Inf there, "
+                f"pass exclude=[{name!r}]."
             )
         if number == 0 and not all(
             x.isfinite().all() for x in trees.flatten(result)[0] if isinstance(x, Tensor)

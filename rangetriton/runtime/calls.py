@@ -29,10 +29,13 @@ class Call(NamedTuple):
         args, kwargs = samples.select((self.args, self.kwargs), rows, self.batch, self.listed)
         return Call(args, kwargs, len(rows), self.listed)
 
-    def cut(self, rows: Sequence[int]) -> "Part":
-        """A lone sample of a larger batch runs twice, because a batch of one has a graph of its own."""
-        padded = [*rows, *rows] if len(rows) == 1 < self.batch else rows
+    def cut(self, rows: Sequence[int], pad: bool = True) -> "Part":
+        """With `pad`, a lone sample of a larger batch runs twice: a batch of one has a graph of its own."""
+        padded = [*rows, *rows] if pad and len(rows) == 1 < self.batch else rows
         return Part(self.only(padded), {row: place for place, row in enumerate(rows)})
+
+    def uncut(self, rows: Sequence[int]) -> "Part":
+        return Part(self, {row: row for row in rows})
 
 
 class Part(NamedTuple):

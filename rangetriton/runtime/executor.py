@@ -60,22 +60,24 @@ class Executor:
         """The whole batch, and then again the samples with weight flips of their own, under those weights."""
         shared, groups = split_flips(flips, call.batch)
         executions: list[tuple[Part, Sequence[Flip]]] = [(Part(call, {}), shared)]
-        can_cut = bool(groups) and self._can_cut(call)
+        can_cut = bool(groups) and self.can_cut(call)
         for weight_flips, rows in groups.items():
-            part = call.cut(rows) if can_cut else Part(call, {row: row for row in rows})
+            part = call.cut(rows) if can_cut else call.uncut(rows)
             executions.append((part, part.own([*shared, *weight_flips])))
         return executions
 
-    def _can_cut(self, call: Call) -> bool:
-        if (whole := self.network.whole) is None or call.listed:
-            return True
+    def can_cut(self, call: Call) -> bool:
+        """Whether every input that is as long as the batch is known to hold its samples."""
         inputs, arguments = trees.flatten_call(call.args, call.kwargs)
-        return fit_or_explain(whole, arguments, inputs, call.batch).has_one_batch()
+        if call.listed or sum(x.shape[:1] == (call.batch,) for x in inputs) < 2:
+            return True
+        whole = self.network.whole
+        return whole is not None and fit_or_explain(whole, arguments, inputs, call.batch).has_one_batch()
 
     def _execute_once(
         self, call: Call, rule: str, spoil: bool, flips: Sequence[Flip], witness: Witness | None
     ) -> Outcome:
-        injection = Injection(self.model, flips, call.batch) if flips else None
+        injection = Injection(self.network, flips, call.batch) if flips else None
         run_region = functools.partial(self._run_region, call.batch, rule, spoil, injection, witness)
         if (whole := self.network.whole) is not None:
             inputs, arguments = trees.flatten_call(call.args, call.kwargs)

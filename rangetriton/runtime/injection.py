@@ -12,6 +12,7 @@ from rangetriton.errors import RangetritonError, choices
 from rangetriton.faults import Flip
 from rangetriton.graph.layers import LayerCall
 from rangetriton.graph.vocabulary import value
+from rangetriton.runtime.network import Network
 from rangetriton.runtime.regions import Fit, Lookup
 
 
@@ -57,15 +58,21 @@ def corrupt_(model: nn.Module, layers: Iterable[LayerCall], flips: Sequence[Flip
 class Injection:
     """The flips of one execution. Weight flips in it hit every sample."""
 
-    def __init__(self, model: nn.Module, flips: Sequence[Flip], batch: int) -> None:
-        self.model, self.flips, self.batch = model, flips, batch
+    def __init__(self, network: Network, flips: Sequence[Flip], batch: int) -> None:
+        self.model, self.flips, self.batch = network.model, flips, batch
         self.calls: Counter[str] = Counter()  # of each layer so far: a region may run several times
         self.flipped: dict[int, Tensor] = {}  # by the stored tensor's id, so that tied layers share the fault
         self.applied: set[int] = set()
+        for analysis in network.analyses():
+            self._flip_weights(analysis.layers)
 
     def weights(self, fit: Fit, stored: list[Tensor]) -> list[Tensor]:
         """`stored` with flipped copies in place of the tensors that are hit."""
-        paths = {layer.name: layer.weight for layer in fit.analysis.layers}
+        self._flip_weights(fit.analysis.layers)
+        return [self.flipped.get(id(weight), weight) for weight in stored]
+
+    def _flip_weights(self, layers: Iterable[LayerCall]) -> None:
+        paths = {layer.name: layer.weight for layer in layers}
         for number, flip in enumerate(self.flips):
             if flip.target == "weight" and flip.layer in paths and number not in self.applied:
                 (weight,) = Lookup(self.model, [paths[flip.layer]])()
@@ -74,7 +81,6 @@ class Injection:
                         self.flipped[id(weight)] = nn.Parameter(weight.detach().clone(), weight.requires_grad)
                 flip_weight_(self.flipped[id(weight)], flip)
                 self.applied.add(number)
-        return [self.flipped.get(id(weight), weight) for weight in stored]
 
     def neuron_tables(self, fit: Fit, device: torch.device) -> tuple[Tensor, Tensor] | None:
         """`flip_starts` and `flip_entries` for one run of a region; None if no flip lands in it."""

@@ -197,6 +197,8 @@ class Protected(StandIn):
             return self._record(args, kwargs, flips)
         call = Call.of(self._unprotected, args, kwargs)
         executor = self._executor_for(call)
+        if flips and executor.network.whole is None:
+            self._capture_examples()  # a flipped weight must be known before any region that shares it runs
         outcome = executor.execute(call, self._rule, self._spoil, checked_flips(flips, call.batch))
         self._alarms.add(outcome.alarmed)
         if self._on_alarm != "continue" and (rows := outcome.status.flagged.nonzero().flatten().tolist()):
@@ -221,7 +223,8 @@ class Protected(StandIn):
         if self._on_alarm == "raise":
             recovery.raise_alarm(outcome.status, rows, self.sites)
         if self._on_alarm != "retry":
-            return recovery.fall_back(self._on_alarm, call, outcome, rows)
+            part = call.cut(rows, pad=False) if self.executor.can_cut(call) else call.uncut(rows)
+            return recovery.fall_back(self._on_alarm, part, outcome)
         self.scrub()
         execute = functools.partial(self.executor.execute, rule=self._rule, spoil=self._spoil)
         return recovery.retry(execute, call, outcome, rows)

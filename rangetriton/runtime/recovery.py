@@ -7,7 +7,7 @@ import torch
 
 from rangetriton import samples, trees
 from rangetriton.errors import AlarmError
-from rangetriton.runtime.calls import Call
+from rangetriton.runtime.calls import Call, Part
 from rangetriton.runtime.status import Outcome, Status, replace_outputs, replace_samples
 
 
@@ -35,8 +35,8 @@ def retry(execute: Callable[[Call], Outcome], call: Call, outcome: Outcome, rows
 
 
 @torch.no_grad()
-def fall_back(fallback: Callable[..., Any], call: Call, outcome: Outcome, rows: list[int]) -> Outcome:
-    flagged = call.only(rows)
-    tensors, structure = trees.flatten(fallback(*flagged.args, **flagged.kwargs))
-    owners = samples.owners([x.shape for x in tensors], structure, len(rows), flagged.listed)
-    return replace_outputs(outcome, {row: i for i, row in enumerate(rows)}, tensors, owners, len(rows))
+def fall_back(fallback: Callable[..., Any], part: Part, outcome: Outcome) -> Outcome:
+    args, kwargs, batch, listed = part.call
+    tensors, structure = trees.flatten(fallback(*args, **kwargs))
+    owners = samples.owners([x.shape for x in tensors], structure, batch, listed)
+    return replace_outputs(outcome, part.places, tensors, owners, batch)

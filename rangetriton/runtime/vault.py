@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rangetriton.axes import in_memory_order
+from rangetriton.axes import as_bytes, in_memory_order
 
 
 class Vault:
@@ -93,4 +93,4 @@ def _stored_bytes(tensor: Tensor) -> Tensor:
     """A view of the tensor's memory. One with gaps has no such view, so it is packed first."""
     if not in_memory_order(tensor).is_contiguous():
         tensor.data = tensor.data.clone()
-    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    return as_bytes(tensor)

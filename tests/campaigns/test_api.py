@@ -9,6 +9,7 @@ import rangetriton as rt
 from rangetriton.campaigns import Faults
 from rangetriton.errors import RangetritonError
 from tests.campaigns.networks import block
+from tests.models import lambda_module
 
 
 @pytest.fixture(scope="module")
@@ -133,3 +134,46 @@ def test_samples_of_several_sizes_with_keyword_and_shared_inputs():
 def test_bad_calls_name_their_cause(small, change, message):
     with pytest.raises(RangetritonError, match=message):
         rt.campaign(**dict(zip(("model", "batches", "bounds"), small, strict=True)) | change)
+
+
+@pytest.mark.parametrize("in_parts", [False, True])
+@pytest.mark.parametrize(
+    ("mix", "shape"),
+    [
+        (torch.add, (6,)),
+        (lambda scores, table: scores @ table.T, (6, 6)),
+        (lambda scores, table: scores + table.mean(0), (6, 6)),
+    ],
+    ids=["priors", "prototypes", "pooled"],
+)
+def test_an_input_that_only_happens_to_be_as_long_as_a_batch_stays_whole(mix, shape, in_parts):
+    def forward(self, x, gain, table):
+        scores = self.fc(x) * gain[:, None]
+        return None if in_parts and scores.numel() < x.sum() - 1e9 else mix(scores, table)
+
+    model = lambda_module(forward, fc=nn.Linear(4, 6))
+    x, gain, table = torch.randn(13, 4), torch.rand(13, 2)[:, 0] + 1, torch.randn(shape)
+    labels, bounds = model(x, gain, table).argmax(1), rt.calibrate(model, [(x, gain, table)])
+
+    def batches(size):
+        return [(a, b, table, c) for a, b, c in zip(*(y.split(size) for y in (x, gain, labels)), strict=True)]
+
+    usual, unlucky = (rt.campaign(model, batches(size), bounds, trials=30) for size in (13, 6))
+    assert unlucky.healthy["monitor"].accuracy.count == 13
+    assert unlucky.samples.equals(usual.samples) and unlucky.trials.equals(usual.trials)
+    assert (
+        rt.replay(model, batches(7), bounds, unlucky, 3).answer.outcome == usual.row(3, "monitor")["outcome"]
+    )
+
+
+@pytest.mark.parametrize(
+    "wrap", [torch.compile, lambda model: torch.export.export(model, (torch.ones(1, 4),))]
+)
+def test_a_replay_takes_the_models_that_a_campaign_does(wrap):
+    model, x = nn.Sequential(nn.Linear(4, 3)), torch.randn(2, 1, 4)
+    batches, model = [{"image": part, "label": model(part).argmax(1)} for part in x], wrap(model)
+    bounds = rt.calibrate(model, batches)
+    result = rt.campaign(model, batches, bounds, trials=2)
+    assert rt.replay(model, batches, bounds, result, 1).sample == result.row(1, "monitor")["sample"]
+    with pytest.raises(RangetritonError, match=r"must be a torch\.nn\.Module"):
+        rt.replay({}, batches, bounds, result, 1)

@@ -119,3 +119,15 @@ def test_an_input_without_channels_is_kept_among_packed_samples(monkeypatch):
     monkeypatch.setattr(spool, "_WORTH_PACKING", 0)
     with read(torch.zeros(2, 0, 40, 40)) as dataset:
         assert dataset.call([1])[0][0].shape == (1, 0, 40, 40)
+
+
+def test_a_loader_need_not_know_its_length():
+    class Stream:
+        def __iter__(self):
+            return iter(torch.randn(3, 2, 4))
+
+        def __len__(self):
+            raise NotImplementedError
+
+    with read(Stream()) as dataset:
+        assert len(dataset) == 6

@@ -109,3 +109,28 @@ def test_a_module_that_the_first_batch_leaves_out_is_listed():
 
     model = lambda_module(forward, used=nn.Linear(4, 4), spare=nn.Sequential(nn.Linear(4, 4)))
     assert list(rt.calibrate(model, torch.ones(2, 4)).uncaptured) == ["", "spare.0"]
+
+
+def test_a_tied_weights_flip_reaches_a_region_that_runs_earlier():
+    def forward(self, x):
+        return self.second(self.first(x)) if x.sum() < torch.inf else None
+
+    model, x = lambda_module(forward, first=nn.Linear(4, 4), second=nn.Linear(4, 4)), torch.randn(3, 4)
+    model.second.weight = model.first.weight
+    protected = rt.protect(model, rt.calibrate(model, x), "monitor").float()
+    result, _ = protected.checked(x, flips=rt.Flip("weight", "second", (0, 0), 31))
+    model.first.weight.detach()[0, 0] *= -1
+    torch.testing.assert_close(result, model(x))
+
+
+@pytest.mark.parametrize("inside_a_region", [False, True])
+def test_a_module_that_sees_several_widths_gets_one_pair_of_bounds(inside_a_region):
+    def forward(self, x):
+        y = self.body(x) if inside_a_region else self.body[1](self.body[0](x))
+        return self.body[1](self.head(y)) if x.sum() < torch.inf else None
+
+    model = lambda_module(forward, body=nn.Sequential(nn.Linear(4, 5), nn.ReLU()), head=nn.Linear(5, 7))
+    x = torch.randn(3, 4)
+    bounds = rt.calibrate(model, x, per_channel=True)
+    assert [bounds.entries[name].limits.shape[1] for name in ("body.1", "head")] == [1, 7]
+    torch.testing.assert_close(rt.protect(model, bounds)(x), model(x))

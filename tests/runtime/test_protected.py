@@ -300,3 +300,26 @@ def test_fmap_rescale_takes_a_linear_layers_row_as_the_map(engine, device):
     model.weight.data = torch.tensor([[0.0], [3.0], [4.0]], device=device)
     protected = engine(model, rt.calibrate(model, x), "fmap_rescale")
     assert protected(x * 10).tolist() == [[0, 6, 8]] * 2
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda x: nn.functional.pad(x, (0, 1, 0, 1), value=-torch.inf),
+        lambda x: x.masked_fill(torch.arange(4, device=x.device) == 3, -torch.inf).transpose(2, 3),
+        lambda x: torch.where(torch.arange(4, device=x.device) < 3, x, -torch.inf).relu(),
+    ],
+    ids=["pad", "masked_fill", "where"],
+)
+def test_a_masks_minus_infinity_before_a_maximum_is_no_fault(engine, device, mask):
+    def forward(self, x):
+        return self.pool(mask(self.conv(x)))
+
+    model = lambda_module(forward, conv=nn.Conv2d(3, 4, 3), pool=nn.MaxPool2d(2)).to(device)
+    x = torch.randn(3, 3, 6, 6, device=device)
+    protected = engine(model, rt.calibrate(model, x))
+    result, status = protected.checked(x)
+    torch.testing.assert_close(result, model(x))
+    assert not status.flagged.any()
+    x[1, 0, 2, 2] = -torch.inf
+    assert protected.checked(x)[1].non_finite.tolist() == [False, True, False]

@@ -119,3 +119,15 @@ def test_retry_sees_the_scrubbed_weight_within_one_autocast_block():
         protected.get_submodule("0").weight[0, 0] = 1e30
         result, status = protected.checked(x)
         assert not status.flagged.any() and result.equal(model(x))
+
+
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_a_fallback_gets_all_of_an_input_that_only_happens_to_be_as_long_as_the_batch(in_parts):
+    def forward(self, x, priors):
+        return None if in_parts and x.sum() > 1e9 else self.fc(x) + priors
+
+    model, inputs = lambda_module(forward, fc=nn.Linear(4, 3)), (torch.randn(3, 4), torch.randn(3))
+    protected = rt.protect(model, rt.calibrate(model, [inputs]), on_alarm=model)
+    result, status = protected.checked(*inputs, flips=rt.Flip("neuron", "fc", (2,), 30, sample=1))
+    assert status.flagged.tolist() == [False, True, False]
+    torch.testing.assert_close(result, model(*inputs))
