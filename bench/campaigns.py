@@ -13,7 +13,6 @@ import multiprocessing
 import resource
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from itertools import cycle, islice
@@ -26,7 +25,16 @@ from torch import Tensor, nn
 import rangetriton as rt
 from bench.campaign_peers import PEERS, hooks
 from bench.model_cases import Case, build
-from bench.timing import DEVICE, DOCS, hardware, interleaved, markdown_table, rewrite_section
+from bench.timing import (
+    DEVICE,
+    DOCS,
+    hardware,
+    interleaved,
+    let_cudnn_search,
+    markdown_table,
+    once,
+    rewrite_section,
+)
 from rangetriton.loading import bundled_photos, load_images, load_model
 
 ON_GPU = DEVICE.type == "cuda"
@@ -102,7 +110,7 @@ def breadth(options: argparse.Namespace) -> str:
     for case, trials in BREADTH.items():
         model, images = build(case)
         bounds, trials = rt.calibrate(model, images), trials * (32 if ON_GPU else 1)
-        first = seconds_of(functools.partial(rt.campaign, model, images, bounds, trials=5))
+        first = once(functools.partial(rt.campaign, model, images, bounds, trials=5))
         rows.append(
             [f"{case.model.split(':')[-1]}, {case.batch:,}×{case.pixels}²", f"{first:.1f} s", f"{trials:,}"]
         )
@@ -120,15 +128,8 @@ def breadth(options: argparse.Namespace) -> str:
 
 
 def median_seconds(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    watches = {name: functools.partial(seconds_of, call) for name, call in calls.items()}
+    watches = {name: functools.partial(once, call) for name, call in calls.items()}
     return {name: statistics.median(times) for name, times in interleaved(watches, rounds).items()}
-
-
-def seconds_of(call: Callable[[], object]) -> float:
-    """By the clock: each call ends with its answers on the host, and the host's work counts."""
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 def peak_memory(options: argparse.Namespace, images: int, trials: int) -> int:
@@ -167,6 +168,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--page", type=Path, default=DOCS / "campaigns.md")
     options = parser.parse_args()
+    let_cudnn_search()
     table = parts[options.what](options)
     print(table)
     rewrite_section(options.page, f"campaign-{options.what}-{DEVICE.type}", table)

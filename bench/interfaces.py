@@ -8,7 +8,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -20,7 +19,17 @@ from torch import Tensor, nn
 
 import rangetriton as rt
 from bench.model_cases import Case, build
-from bench.timing import DEVICE, DOCS, hardware, interleaved, markdown_table, rewrite_section, stopwatch
+from bench.timing import (
+    DEVICE,
+    DOCS,
+    hardware,
+    interleaved,
+    let_cudnn_search,
+    markdown_table,
+    once,
+    rewrite_section,
+    stopwatch,
+)
 from rangetriton.loading import load_images, load_model
 
 SMALL = Case("", "regnet_y_400mf", 3, "float32", 97, "NCHW")
@@ -44,14 +53,6 @@ def steady(ours: Callable[[], object], theirs: Callable[[], object], repeats: in
 def median_seconds(call: Callable[[], object]) -> float:
     watch = stopwatch(call)
     return statistics.median(watch() for _ in range(15))
-
-
-def once(job: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    job()
-    if DEVICE.type == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter() - start
 
 
 def title(case: Case) -> str:
@@ -189,6 +190,7 @@ def shown(seconds: float) -> str:
 
 @torch.no_grad()
 def main(names: list[str]) -> None:
+    let_cudnn_search()
     parts = {part.__name__: part for part in (restrict, calls, compiling, export, commands)}
     lines = []
     for name in names or parts:

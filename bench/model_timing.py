@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 import rangetriton as rt
 from bench.model_cases import Case, build, hand_protected
-from bench.timing import DEVICE, interleaved, stopwatch
+from bench.timing import DEVICE, interleaved, let_cudnn_search, stopwatch
 
 Result = dict[str, Any]
 ON_GPU = DEVICE.type == "cuda"
@@ -89,7 +89,7 @@ def _candidates(
 
 @torch.no_grad()
 def time_model(case: Case, autotune: bool, all_compiled: Barrier, device_free: Lock) -> Result:
-    torch.backends.cudnn.benchmark = True  # we time candidates for each layer, so cuDNN may too
+    let_cudnn_search()
     try:
         calls, result = _candidates(case, *build(case), autotune)
     finally:
@@ -138,7 +138,7 @@ def time_layers(case: Case) -> Result:
     from rangetriton.kernels import execution, geometry, layers, plans
     from rangetriton.kernels.operands import Operands
 
-    torch.backends.cudnn.benchmark = True  # as in `time_model`
+    let_cudnn_search()
     model, images = build(case)
     bandwidth, rate = _ceilings(images.dtype)
     rows: dict[str, Result] = {}

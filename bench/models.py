@@ -3,7 +3,6 @@
 import argparse
 import json
 import multiprocessing
-import os
 import sys
 import tempfile
 import traceback
@@ -28,8 +27,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--batches", nargs="+", type=int)
     parser.add_argument("--pixels", type=int)
     parser.add_argument("--autotune", action="store_true", help="also try torch.compile's max-autotune")
-    jobs = min(4, len(os.sched_getaffinity(0))) if ON_GPU else 1
-    parser.add_argument("--jobs", type=int, default=jobs, help="cases that compile at the same time")
+    parser.add_argument("--jobs", type=int, default=1, help="cases that compile, and tune, at the same time")
     parser.add_argument("--no-write", action="store_true", help="only print the tables")
     return parser.parse_args()
 

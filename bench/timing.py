@@ -22,6 +22,21 @@ def hardware() -> str:
     return f"{name} with {vectors}, threads: {torch.get_num_threads()}, torch {torch.__version__}"
 
 
+def let_cudnn_search() -> None:
+    """We time candidates for each layer, so the peers may too."""
+    torch.backends.cudnn.benchmark = True
+
+
+def once(job: Callable[[], object]) -> float:
+    """Seconds by the clock, so the host's work counts."""
+    synchronize = torch.get_device_module(DEVICE).synchronize
+    synchronize()
+    start = time.perf_counter()
+    job()
+    synchronize()
+    return time.perf_counter() - start
+
+
 def _captured(call: Callable[[], object]) -> Callable[[], None]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -39,11 +54,6 @@ def stopwatch(call: Callable[[], object], repeats: int = 1, capture: bool = Fals
         for _ in range(repeats):
             call()
 
-    def on_cpu() -> float:
-        start = time.perf_counter()
-        repeated()
-        return (time.perf_counter() - start) / repeats
-
     def on_gpu() -> float:
         start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         torch.cuda.synchronize()
@@ -56,7 +66,7 @@ def stopwatch(call: Callable[[], object], repeats: int = 1, capture: bool = Fals
     for _ in range(3):  # compilation, tuning and a call's own graph capture each take one
         call()
     if DEVICE.type == "cpu":
-        return on_cpu
+        return lambda: once(repeated) / repeats
     run = _captured(repeated) if capture else repeated
     return on_gpu
 
