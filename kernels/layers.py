@@ -105,7 +105,8 @@ def choose(problem: Problem, operands: Operands) -> Plan:
     """The plan for every rule, with or without flips, and for all batch sizes up to the next power of two."""
     x, layer, tail, pool, out = operands
     layouts = (view_of(x), layer.weight.stride(), view_of(out))
-    case = (problem, x.dtype, layer.linear, layouts, tail.residual is None, pool and pool.window)
+    library = (layer.linear, torch.backends.cudnn.enabled)
+    case = (problem, x.dtype, library, layouts, tail.residual is None, pool and pool.window)
     key = (x.device, case)
     if key in _chosen:
         return _chosen[key]

@@ -162,7 +162,8 @@ def judge_for(output: Any) -> Judge:
     raise RangetritonError(
         f"The model returns a {type(output).__name__}{shape}, which is not class scores. "
         "Pass judge=ChangedPixels(), judge=Detections(), or a function of (output, fault-free output) "
-        "that is true for each wrong sample."
+        "that is true for each wrong sample. The command line takes --judge pixels, "
+        "or --judge file.py:function."
     )
 
 

@@ -14,8 +14,7 @@ from rangetriton.errors import RangetritonError
 from rangetriton.graph.copies import owned_copy, unwrap
 
 _MOST_PROBES = 64
-# Shares of the largest output: rounding stays below the first in float32, and below the second in any dtype.
-_SAME, _ALIKE = 2**-13, 2**-4
+_ROUNDING = 2**-16
 
 
 class Splitter:
@@ -46,29 +45,33 @@ class Splitter:
     ) -> tuple[int, ...]:
         """Those of the `long` tensors that only happen to be as long as the batch, as class priors may be.
 
-        They are the fewest that must stay whole for a sample to get the same answer alone as in its batch.
+        They must stay whole for the batch to get the same answers when it runs in two parts.
         """
-        together = self._answer(tensors, structure)
-        if together is None or together.shape[:1] != tensors[long[0]].shape[:1] or not together.numel():
-            return ()
+        together = self._answers(tensors, structure)
         subsets = chain.from_iterable(combinations(long[1:], count) for count in range(len(long)))
-        best, least = tuple[int, ...](), _ALIKE
-        for shared in islice(subsets, _MOST_PROBES):
-            alone = [x[-1:] if i in long and i not in shared else x for i, x in enumerate(tensors)]
-            if (error := _error(self._answer(alone, structure), together[-1])) < least:
-                best, least = shared, error
-            if least <= _SAME:
+        best, least = tuple[int, ...](), torch.inf
+        for shared in islice(subsets, _MOST_PROBES) if together else ():
+            cut = set(long) - set(shared)
+            first, rest = (
+                self._answers([x[rows] if i in cut else x for i, x in enumerate(tensors)], structure)
+                for rows in (slice(1), slice(1, None))
+            )
+            if len(first) == len(rest) == len(together):
+                error = sum(map(_error, together, first, rest))
+                best, least = (shared, error) if error < least else (best, least)
+            if least <= _ROUNDING:
                 break
         return best
 
     @torch.no_grad()
-    def _answer(self, tensors: list[Tensor], structure: trees.Structure) -> Tensor | None:
-        """The first tensor of the result. None if the model refuses these inputs."""
+    def _answers(self, tensors: list[Tensor], structure: trees.Structure) -> list[Tensor]:
+        """The result's tensors, flat and finite. Empty if the model refuses these inputs."""
         args, kwargs = trees.unflatten([x.clone() for x in tensors], structure)
         try:
-            return trees.flatten(self._model(*args, **kwargs))[0][0].double().nan_to_num(0, 0, 0)
+            results = trees.flatten(self._model(*args, **kwargs))[0]
         except Exception:
-            return None
+            return []
+        return [x.flatten().float().nan_to_num(0, 0, 0) for x in results]
 
 
 def _flatten(call: Any) -> tuple[list[Tensor], trees.Structure]:
@@ -78,10 +81,13 @@ def _flatten(call: Any) -> tuple[list[Tensor], trees.Structure]:
     return tensors, structure
 
 
-def _error(answer: Tensor | None, expected: Tensor) -> float:
-    if answer is None or answer.numel() != expected.numel():
-        return torch.inf
-    return float((answer.reshape_as(expected) - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
+def _error(whole: Tensor, first: Tensor, rest: Tensor) -> float:
+    """How far the parts' results are from the whole's, as a share of its size. At most 1."""
+    if first.equal(whole):  # it depends on shared inputs alone, which is a worse sign than any rounding
+        return 1 / 16
+    if len(first) + len(rest) != len(whole):
+        return 1
+    return min(1, float((torch.cat([first, rest]) - whole).norm() / whole.norm().clamp(min=1e-30)))
 
 
 def batch_holding(model: nn.Module, batches: Tensor | Iterable[Any], digest: int) -> Batch | None:

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from rangetriton.campaigns import formats
 from rangetriton.campaigns.results import read_manifest, read_tables, write_campaign
-from rangetriton.campaigns.settings import Manifest
+from rangetriton.campaigns.settings import Manifest, Subject
 from rangetriton.errors import RangetritonError
 
 _OTHER = {
@@ -32,6 +32,20 @@ def mismatch(stored: object, wanted: object) -> str | None:
         if value != getattr(wanted, name):
             return _OTHER.get(name, f"{name}={value!r}, not {getattr(wanted, name)!r}")
     return None
+
+
+def refuse_other_subjects(root: Path, subject: Subject) -> None:
+    """Campaigns side by side share one file of bounds and one summary, so they must share their subject."""
+    for trials in (*root.glob(f"*/{formats.TRIALS}"), *root.glob(f"*/{formats.PARTS}/trials-*")):
+        folder = root / trials.relative_to(root).parts[0]
+        if other := mismatch(read_manifest(folder).subject, subject):
+            raise _taken(folder, other)
+
+
+def _taken(folder: Path, other: str) -> RangetritonError:
+    return RangetritonError(
+        f"{folder} holds a campaign made with {other}. Choose another folder, or delete this one."
+    )
 
 
 class Store:
@@ -67,9 +81,7 @@ class Store:
         stored = read_manifest(folder)
         other = mismatch(stored.subject, wanted.subject) or mismatch(stored.settings, wanted.settings)
         if other and kept is not None:
-            raise RangetritonError(
-                f"{folder} holds a campaign made with {other}. Choose another folder, or delete this one."
-            )
+            raise _taken(folder, other)
         return None if other else stored
 
     def close(self) -> None:

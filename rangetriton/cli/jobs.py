@@ -8,12 +8,15 @@ from typing import Any
 
 import rangetriton as rt
 from rangetriton.campaigns import Experiment, Faults, formats, stopping
+from rangetriton.campaigns.judges import ChangedPixels, Judge
 from rangetriton.campaigns.settings import Settings
+from rangetriton.campaigns.store import refuse_other_subjects
 from rangetriton.cli import evaluation, outputs, parsing, tables
 from rangetriton.cli.inputs import Inputs, calibrate_folder
 from rangetriton.cli.options import DataOptions, FaultOptions, ModelOptions, SafetyOptions, SiteOptions
 from rangetriton.cli.terminal import Terminal, is_leader
 from rangetriton.errors import RangetritonError
+from rangetriton.loading.sources import named_object
 from rangetriton.report import gather
 from rangetriton.rules import rule_named
 
@@ -27,10 +30,13 @@ class Plan:
     faults: list[tuple[Faults, ...]]
     rules: tuple[str, ...]
     seed: int
+    judge: Judge | None
 
     @classmethod
     def of(cls, options: FaultOptions, **goal: Any) -> "Plan":
-        plan = cls(parsing.fault_models(options), parsing.rules(options.rules), options.seed)
+        plan = cls(
+            parsing.fault_models(options), parsing.rules(options.rules), options.seed, _judge(options.judge)
+        )
         stopping.looks_of(
             Settings.checked(plan.faults[0], plan.rules, options.trials, plan.seed, "eager", **goal)
         )
@@ -42,7 +48,9 @@ class Plan:
         first.bits_of(inputs.model.dtype)
         if first.layers is not None:
             module, image = inputs.model.module, inputs.example(1)
-            with Experiment(module, image, rt.calibrate(module, image), distributed=False) as rehearsal:
+            with Experiment(
+                module, image, rt.calibrate(module, image), self.judge, distributed=False
+            ) as rehearsal:
                 rehearsal.run(self.faults, "monitor", 1, engine="eager")
 
 
@@ -73,6 +81,7 @@ def evaluate(
         rules=plan.rules,
         trials=faults.trials or (_DEMONSTRATION_TRIALS if is_demonstration else None),
         seed=plan.seed,
+        judge=plan.judge,
         compared_trials=compared_trials,
         out=out,
         class_names=inputs.class_names,
@@ -114,9 +123,10 @@ def campaign(
         trials = faults.trials
         if trials is None and goal["precision"] is None and goal["upper_limit"] is None:
             trials = evaluation.default_trials(inputs.model.module)
-        experiment = stack.enter_context(_experiment(inputs, model))
+        experiment = stack.enter_context(_experiment(inputs, model, plan))
         if is_leader():
             stack.enter_context(outputs.claimed(out, None, terminal))
+            refuse_other_subjects(out / outputs.TRIALS, experiment.subject)
         with terminal.progress("Injecting faults") as advance:
             store = out / outputs.TRIALS
             results = experiment.run(
@@ -149,7 +159,7 @@ def compare(
     inputs = Inputs.load(model, data, sites, terminal)
     plan.check(inputs)
     trials = faults.trials or evaluation.default_trials(inputs.model.module)
-    with _experiment(inputs, model) as experiment:
+    with _experiment(inputs, model, plan) as experiment:
         with terminal.progress("Compiled engine") as advance:
             results = experiment.run(plan.faults, plan.rules, trials, plan.seed, progress=advance)
         with terminal.progress("Eager engine") as advance:
@@ -184,7 +194,15 @@ def export(
     terminal.say(f"Wrote {out}, protected by {rule}")
 
 
-def _experiment(inputs: Inputs, options: ModelOptions) -> Experiment:
+def _experiment(inputs: Inputs, options: ModelOptions, plan: Plan) -> Experiment:
     bounds = inputs.bounds()
     with inputs.terminal.progress("Preparing the model and the samples"):
-        return Experiment(inputs.model.module, inputs.test_batches(), bounds, batch_size=options.batch_size)
+        return Experiment(inputs.model.module, inputs.test_batches(), bounds, plan.judge, options.batch_size)
+
+
+def _judge(name: str | None) -> Judge | None:
+    if name is None:
+        return None
+    if name != "pixels" and ":" not in name:
+        raise RangetritonError(f"--judge takes pixels, or a function as file.py:name, not {name!r}.")
+    return ChangedPixels() if name == "pixels" else named_object(name)

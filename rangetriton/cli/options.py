@@ -111,6 +111,12 @@ class FaultOptions:
     trials: Annotated[
         int | None, _faults("For each campaign. Default: 500 on a CPU, 20,000 on a GPU.", min=1, metavar="N")
     ] = None
+    judge: Annotated[
+        str | None,
+        _faults(
+            "What makes an answer wrong: pixels, or file.py:function. Default: by the output.", metavar="NAME"
+        ),
+    ] = None
     seed: Annotated[int, _faults("Decides the flips.", min=0, metavar="N")] = 0
 
 

@@ -14,7 +14,7 @@ from rangetriton.exporting.onnx_file import write_onnx
 from rangetriton.exporting.pt2 import write_archive, write_package
 from rangetriton.exporting.standalone import Subject
 from rangetriton.exporting.verification import Runner, verify, with_scaled_bounds
-from rangetriton.graph.capture import TRACING, quiet
+from rangetriton.graph.process_state import exporting, quiet
 from rangetriton.runtime.calls import Call
 from rangetriton.runtime.protected import Protected
 
@@ -69,12 +69,7 @@ def export(
         subject = Subject(oracle, protected.rule, spoil, example, dynamic_batch)
         return _write_verified(subject, format, Path(folder, path.name), description)
 
-    with (
-        TRACING,
-        torch.inference_mode(False),
-        torch.no_grad(),
-        tempfile.TemporaryDirectory(prefix=".rangetriton-", dir=path.parent) as folder,
-    ):
+    with exporting(), tempfile.TemporaryDirectory(prefix=".rangetriton-", dir=path.parent) as folder:
         if not write_verified(folder, 1):
             # No input can leave the bounds, as with token ids. A twin with narrow ones exercises the rule.
             with tempfile.TemporaryDirectory(dir=folder) as scratch:

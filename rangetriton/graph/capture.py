@@ -1,11 +1,6 @@
 """Export a module to a functional ATen graph whose weights and inputs are placeholders."""
 
-import contextlib
-import io
-import logging
-import threading
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,10 +14,8 @@ from rangetriton import trees
 from rangetriton.errors import CaptureError
 from rangetriton.graph import functional
 from rangetriton.graph.copies import tracing_copy
+from rangetriton.graph.process_state import exporting, quiet
 from rangetriton.graph.vocabulary import LAYERS, is_tensor, op_name, value
-
-# Export changes process-wide state while it traces.
-TRACING = threading.RLock()
 
 
 class Input(NamedTuple):
@@ -101,7 +94,7 @@ def capture(
     """
     _refuse_opaque(structure, "takes")
     outputs: list[tuple[trees.Structure, tuple[int, ...]]] = []
-    with TRACING, torch.inference_mode(False), torch.no_grad(), quiet():
+    with exporting(), quiet():
         call = _FlatCall(tracing_copy(module), structure, outputs, return_writes=inner)
         if inner:
             call.model._forward_hooks.clear()
@@ -123,18 +116,6 @@ def capture(
             raise CaptureError(f"torch.export failed ({type(error).__name__}: {first_line})") from error
         _refuse_opaque(outputs[-1][0], "returns")
         return _describe(program, *outputs[-1])
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """A failed export prints its whole graph, and to us failure is an ordinary answer."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(level)
 
 
 def _refuse_opaque(structure: trees.Structure, verb: str) -> None:

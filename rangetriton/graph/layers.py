@@ -1,6 +1,7 @@
 """Find the calls of convolution and linear layers: the places where faults are injected."""
 
 from collections import Counter
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from torch import nn
@@ -72,10 +73,21 @@ def _takes_only_shape(user: Node, node: Node) -> bool:
     return name.startswith("new_") or name.endswith("_like")
 
 
+def ancestors(nodes: Iterable[Node], until: Container[Node] = ()) -> list[Node]:
+    """`nodes` and all whose values they are computed from, nearest first, looking past none of `until`."""
+    found = list(nodes)
+    seen = set(found)
+    for node in found:
+        sources = () if node in until else node.all_input_nodes
+        new = [
+            x for x in sources if x not in seen and node in ops.readers(x) and not _takes_only_shape(node, x)
+        ]
+        seen.update(new)
+        found += new
+    return found
+
+
 def _stored_weight(operand: Node, captured: Captured) -> Node | None:
     """The largest stored tensor that a layer's weight is computed from."""
-    ancestors = [operand]
-    for node in ancestors:
-        ancestors.extend(x for x in node.all_input_nodes if x not in ancestors)
-    stored = [node for node in ancestors if node in captured.weights and ops.is_float(node)]
+    stored = [node for node in ancestors([operand]) if node in captured.weights and ops.is_float(node)]
     return max(stored, key=lambda node: ops.value(node).numel(), default=None)

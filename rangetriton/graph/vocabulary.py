@@ -14,7 +14,16 @@ LAYERS = CONVOLUTIONS | {"linear"}
 PRODUCTS = {"matmul", "mm", "bmm", "addmm", "baddbmm", "einsum"}
 # Layers with weights that can be neither injected nor fused. A recurrent one also hides its faults' size.
 RECURRENT = {f"{kind}{cell}" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for cell in ("", "_cell")}
-OTHER_LAYERS = {"bilinear", "deform_conv2d"}
+OTHER_LAYERS = {
+    "bilinear",
+    "deform_conv2d",
+    "tensordot",
+    "inner",
+    "mv",
+    "linalg_matmul",
+    "linalg_vecdot",
+    "cdist",
+}
 LOOKUPS = {"embedding", "embedding_bag"}
 SATURATING = {"relu6", "hardtanh", "sigmoid", "hardsigmoid", "tanh"}
 ACTIVATIONS = SATURATING | {
@@ -37,6 +46,10 @@ SELECTIONS = {"select", "slice", "narrow", "split", "split_with_sizes", "chunk",
 ARITHMETIC = {"add", "sub", "mul", "div"}
 MASKS = {"pad", "constant_pad_nd", "masked_fill", "where"}
 SOFTMAXES = {"softmax", "_softmax", "_safe_softmax"}
+# The host reads a value from the device: the result, or a solver's error code.
+WAITING = {"item", "_local_scalar_dense", "inverse", "svd"} | {
+    f"linalg_{name}" for name in ("inv", "pinv", "solve", "lstsq", "cholesky", "svd", "eigh")
+}
 
 
 def op_name(node: Node) -> str:

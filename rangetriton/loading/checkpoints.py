@@ -2,6 +2,7 @@
 
 import argparse
 import pickle
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -72,7 +73,10 @@ def load_weights(model: nn.Module, state: State, path: Path) -> None:
         if key in state and state[key].shape != own[key].shape
     ]
     if not problems:
-        missing, unexpected = model.load_state_dict(state, strict=False)
+        versioned = OrderedDict(state)
+        vars(versioned).update(vars(own))  # the modules' versions, without which some refuse to load
+        missing, unexpected = model.load_state_dict(versioned, strict=False)
+        missing = [key for key in missing if not key.endswith("num_batches_tracked")]  # unused in eval mode
         # safetensors stores tied weights once.
         loaded = {own[key].data_ptr() for key in own if key in state}
         problems = [f"it lacks {key!r}" for key in missing if own[key].data_ptr() not in loaded]

@@ -1,6 +1,5 @@
 """A model by name, ready to run on images."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from PIL import Image
 from torch import nn
 
+from rangetriton.campaigns.judges import class_scores
 from rangetriton.errors import RangetritonError
 from rangetriton.loading.classes import Classes
 from rangetriton.loading.files import first_line
@@ -103,8 +103,7 @@ def _class_count(name: str, module: nn.Module, batch: torch.Tensor) -> int | Non
         raise RangetritonError(
             f"{name} cannot run on a batch of shape {tuple(batch.shape)} ({first_line(error)}). {advice}"
         ) from error
-    scores = output.get("logits") if isinstance(output, Mapping) else output
-    if not isinstance(scores, torch.Tensor) or scores.ndim != 2:
+    if (scores := class_scores(output)) is None:
         return None
     if len(scores) != len(batch):
         raise RangetritonError(f"{name} gave {len(scores)} answers for {len(batch)} images. {advice}")

@@ -64,12 +64,15 @@ def from_name(name: str, weights: Path | None, device: torch.device) -> Source:
 
 
 def named_object(name: str) -> Any:
-    """What `package.module:name` means, with the working folder importable as under `python -m`."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    """What `package.module:name` or `folder/file.py:name` means, with the working folder importable."""
     module, _, attribute = name.rpartition(":")
+    root, path = Path.cwd(), Path(module.removesuffix(".py"))
+    if path.is_absolute() or ".." in path.parts:
+        root, path = path.parent.resolve(), Path(path.name)
+    if str(root) not in sys.path:
+        sys.path.append(str(root))
     try:
-        return pkgutil.resolve_name(f"{module.removesuffix('.py').replace('/', '.')}:{attribute}")
+        return pkgutil.resolve_name(f"{'.'.join(path.parts)}:{attribute}")
     except Exception as error:
         raise RangetritonError(
             f"Cannot import {name} ({first_line(error)}). "
@@ -110,6 +113,8 @@ def _from_torchvision(name: str, weights: Path | None) -> Source:
         hint = f", or use the pretrained timm/{twin}" if twin else ""
         raise RangetritonError(f"torchvision's {name} needs a checkpoint: give one with --weights{hint}.")
     state = read_checkpoint(weights)
+    if name.startswith("densenet"):  # its published files write norm1 as norm.1
+        state = {re.sub(r"(?<=norm|conv)\.(?=\d\.)", "", key): x for key, x in state.items()}
     options = {}
     if name in ("googlenet", "inception_v3"):  # as torchvision builds them for its own weights
         auxiliary = any("aux" in key.lower() for key in state)

@@ -148,5 +148,6 @@ def _plain(x: Tensor) -> Tensor:
 
 
 def _math_settings() -> tuple[Any, ...]:
-    """A recorded graph keeps the precision it was recorded with."""
-    return torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision  # type: ignore[attr-defined]
+    """A recorded graph keeps those it was recorded with. Any thread's export switches cuDNN off meanwhile."""
+    cudnn: Any = torch.backends.cudnn
+    return cudnn.enabled, cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision

@@ -16,8 +16,9 @@ from rangetriton.bounds.table import check_sites
 from rangetriton.errors import CaptureError
 from rangetriton.graph.analysis import Analysis, analyse, resized
 from rangetriton.graph.axis_tracing import same
-from rangetriton.graph.capture import TRACING, Input, evaluate
-from rangetriton.graph.vocabulary import is_tensor, value
+from rangetriton.graph.capture import Input, evaluate
+from rangetriton.graph.process_state import TRACING
+from rangetriton.graph.vocabulary import WAITING, is_tensor, op_name, value
 
 _MOST_CAPTURES = 32
 _MOST_SHAPES = 1024
@@ -53,10 +54,11 @@ class Fit:
 
     @functools.cached_property
     def is_recordable(self) -> bool:
-        """Whether the graph works on CUDA tensors alone, as a CUDA graph needs."""
+        """Whether the graph works on CUDA tensors alone and never waits for them, as a CUDA graph needs."""
         captured = self.analysis.captured
         on_gpu = all(value(node).is_cuda for node in captured.graph.nodes if is_tensor(node))
-        return on_gpu and bool(captured.inputs) and all(map(is_tensor, captured.outputs))
+        waits = any(op_name(node) in WAITING for node in captured.graph.nodes)
+        return on_gpu and not waits and bool(captured.inputs) and all(map(is_tensor, captured.outputs))
 
 
 class _Capture(NamedTuple):

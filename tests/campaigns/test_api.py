@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import rangetriton as rt
 from rangetriton.campaigns import Faults
+from rangetriton.campaigns.judges import Top1
 from rangetriton.errors import RangetritonError
 from tests.campaigns.networks import block
 from tests.models import lambda_module
@@ -143,8 +144,10 @@ def test_bad_calls_name_their_cause(small, change, message):
         (torch.add, (6,)),
         (lambda scores, table: scores @ table.T, (6, 6)),
         (lambda scores, table: scores + table.mean(0), (6, 6)),
+        (lambda scores, table: {"features": scores, "logits": scores + table}, (6,)),
+        (lambda scores, table: (1000 * scores + table).softmax(1), (6,)),
     ],
-    ids=["priors", "prototypes", "pooled"],
+    ids=["priors", "prototypes", "pooled", "second output", "saturated"],
 )
 def test_an_input_that_only_happens_to_be_as_long_as_a_batch_stays_whole(mix, shape, in_parts):
     def forward(self, x, gain, table):
@@ -153,7 +156,7 @@ def test_an_input_that_only_happens_to_be_as_long_as_a_batch_stays_whole(mix, sh
 
     model = lambda_module(forward, fc=nn.Linear(4, 6))
     x, gain, table = torch.randn(13, 4), torch.rand(13, 2)[:, 0] + 1, torch.randn(shape)
-    labels, bounds = model(x, gain, table).argmax(1), rt.calibrate(model, [(x, gain, table)])
+    labels, bounds = Top1().classes(model(x, gain, table)), rt.calibrate(model, [(x, gain, table)])
 
     def batches(size):
         return [(a, b, table, c) for a, b, c in zip(*(y.split(size) for y in (x, gain, labels)), strict=True)]

@@ -23,6 +23,12 @@ class Segmenter(nn.Sequential):
     def forward(self, images):
         return {"out": super().forward(images)}
 
+def plain_segmenter():
+    return nn.Sequential(*Segmenter())
+
+def any_change(output, fault_free):
+    return (output != fault_free).flatten(1).any(1)
+
 def retrained():
     return build(seed=1)
 """

@@ -84,6 +84,23 @@ def test_a_segmenter_is_evaluated_without_labels(run):
     assert "Pixels" in stored("rangetriton-results").manifest.subject.judge
 
 
+@pytest.mark.parametrize(
+    ("judge", "stored_as"), [("pixels", "Pixels"), ("tiny_net.py:any_change", "any_change")]
+)
+def test_an_output_that_names_no_judge_takes_one_by_option(run, judge, stored_as):
+    line = f"{CAMPAIGN} --model tiny_net:plain_segmenter --layers conv"
+    assert "--judge pixels" in " ".join(run(line).err.split())
+    assert run(f"{line} --judge {judge}").code == 0
+    assert stored_as in stored("rangetriton-results").manifest.subject.judge
+
+
+def test_other_faults_join_a_folder_only_for_the_same_model(run):
+    run(CAMPAIGN)
+    assert run(f"{CAMPAIGN} --faults neuron:1").code == 0
+    done = run(f"{CAMPAIGN} --faults neuron:2 --model tiny_net:retrained")
+    assert (done.code, "another model" in " ".join(done.err.split())) == (1, True)
+
+
 def test_export_writes_a_protected_model(run, workspace):
     run("calibrate --data healthy")
     assert run("export --data healthy --bounds bounds.json --out safe.pt2").code == 0

@@ -168,3 +168,52 @@ def test_a_loss_that_only_views_the_logits_needs_no_bounds():
     )
     protected = rt.protect(model, rt.calibrate(model, [{"x": x, "labels": labels}]))
     torch.testing.assert_close(protected(x, labels=labels), model(x, labels))
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x, weight: torch.tensordot(x, weight, ([1], [1])),
+        lambda x, weight: (x[:, None] * weight).sum(-1),
+        torch.inner,
+        torch.cdist,
+    ],
+    ids=["tensordot", "multiply and sum", "inner", "cdist"],
+)
+def test_a_layer_written_as_another_product_has_a_site(product):
+    weight, x = nn.Parameter(torch.full((3, 4), 0.5)), torch.randn(3, 4)
+    model = lambda_module(lambda self, x: product(x, self.weight), weight=weight)
+    protected = rt.protect(model, rt.calibrate(model, x))
+    assert "Nothing is left unprotected" in protected.explain() and not protected.checked(x)[1].flagged.any()
+    protected.weight.detach()[1, 2] *= 2.0**40
+    assert protected.checked(x)[1].out_of_bounds.all()
+
+
+@pytest.mark.parametrize(
+    ("forward", "gap"),
+    [
+        (lambda self, x: self.normed(x), "normed: its weight is normalised"),
+        (
+            lambda self, x: self.fc(x) + self.table(torch.ones(4)),
+            "table: its result does not depend on the input",
+        ),
+        (lambda self, x: self.norm(self.fc(x)), "norm.weight: reaches the output without passing a site"),
+        (lambda self, x: self.fc(self.norm(x)).softmax(1).view(x.shape), "Nothing is left unprotected"),
+    ],
+)
+def test_weights_whose_flips_no_site_can_see_are_listed(forward, gap):
+    normed = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
+    model = lambda_module(
+        forward, normed=normed, fc=nn.Linear(4, 4), table=nn.Linear(4, 4), norm=nn.LayerNorm(4)
+    )
+    assert gap in rt.protect(model, rt.calibrate(model, torch.randn(3, 4))).explain()
+
+
+def test_capture_works_under_the_new_precision_settings_and_keeps_them(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)  # so that the end of the test resets both
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
+    assert sites(nn.Sequential(conv(), nn.ReLU())) == ["1"]
+    assert (torch.backends.cudnn.conv.fp32_precision, torch.backends.cudnn.rnn.fp32_precision) == (
+        "ieee",
+        "tf32",
+    )

@@ -1,3 +1,4 @@
+import re
 import sys
 
 import huggingface_hub
@@ -20,6 +21,13 @@ def build():
 
 def grey():
     return torch.nn.Sequential(torch.nn.Conv2d(1, 7, 8), torch.nn.Flatten())
+
+def unflattened():
+    return torch.nn.Conv2d(3, 7, 8)
+
+class WithAuxiliary(torch.nn.Module):
+    def forward(self, images):
+        return images.flatten(1)[:, :7], images
 
 def prepare(image):
     return to_tensor(image.resize((8, 8)))
@@ -123,3 +131,27 @@ def test_unreachable_hub(tmp_path, monkeypatch, name):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     with pytest.raises(RangetritonError, match=r"unreachable.*--weights"):
         load_model(name)
+
+
+def test_an_architecture_that_asks_for_its_checkpoints_version(tmp_path):
+    trained = torchvision.models.mnasnet0_5(num_classes=3).state_dict()
+    torch.save({key: x for key, x in trained.items() if "num_batches" not in key}, tmp_path / "net.pt")
+    torch.testing.assert_close(load_model("mnasnet0_5", tmp_path / "net.pt").module.state_dict(), trained)
+
+
+def test_densenets_published_key_names(tmp_path):
+    trained = torchvision.models.densenet121().state_dict()
+    published = {re.sub(r"(denselayer\d+\.[a-z]+)", r"\1.", key): x for key, x in trained.items()}
+    assert "features.denseblock1.denselayer1.norm.1.weight" in published
+    torch.save(published, tmp_path / "net.pth")
+    torch.testing.assert_close(load_model("densenet121", tmp_path / "net.pth").module.state_dict(), trained)
+
+
+@pytest.mark.parametrize("path", ["./own_net.py", "{folder}/own_net.py", "../{folder.name}/own_net.py"])
+def test_own_code_by_any_path(own_code, tmp_path, path):
+    assert load_model(f"{path.format(folder=tmp_path)}:build", size=(8, 8)).classes.count == 7
+
+
+@pytest.mark.parametrize("name", ["unflattened", "WithAuxiliary"])
+def test_class_scores_are_found_where_a_campaign_finds_them(own_code, name):
+    assert load_model(f"own_net:{name}", size=(8, 8)).classes.count == 7

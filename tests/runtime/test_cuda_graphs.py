@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import rangetriton as rt
+from rangetriton import trees
+from rangetriton.runtime import regions
 from rangetriton.runtime.cuda_graphs import CudaGraphs
 from tests.models import SmallResNet, lambda_module
 
@@ -125,3 +127,15 @@ def test_moving_to_the_gpu_and_back():
     fast = rt.compile(model, rt.calibrate(model, x))
     torch.testing.assert_close(fast.cuda()(x.cuda()).cpu(), model(x), atol=2e-3, rtol=0)
     torch.testing.assert_close(fast.cpu()(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("finish", "recordable"),
+    [(torch.relu, True), (lambda y: y / y.max().item(), False), (torch.linalg.inv, False)],
+)
+def test_a_graph_that_waits_for_the_device_is_not_recorded(monkeypatch, finish, recordable):
+    model = lambda_module(lambda self, x: finish(self.fc(x)), fc=torch.nn.Linear(3, 3))
+    x = torch.randn(2, 3, 3)
+    fit = rt.protect(model, rt.calibrate(model, x)).executor.network.whole.fit(trees.ONE_TENSOR_CALL, [x], 2)
+    monkeypatch.setattr(regions, "value", lambda node: mock.Mock(is_cuda=True))
+    assert fit.is_recordable == recordable
