@@ -79,11 +79,14 @@ class Bounds(Mapping[str, tuple[Any, Any]]):
     def with_margin(self, margin: float) -> "Bounds":
         """The same observations under another margin."""
         check_margin(margin)
-        largest = torch.finfo(torch.float32).max
+        largest, factor = torch.finfo(torch.float32).max, margin / self.margin
+
+        def widened(limits: Tensor) -> Tensor:
+            is_outward = limits * torch.tensor([[-1], [1]]) >= 0  # a text file's range need not hold 0
+            return torch.where(is_outward, limits * factor, limits / factor).clamp(-largest, largest)
+
         entries = {
-            name: SiteBounds(observed.limits(margin), observed)
-            if observed
-            else SiteBounds((limits * (margin / self.margin)).clamp(-largest, largest))
+            name: SiteBounds(observed.limits(margin), observed) if observed else SiteBounds(widened(limits))
             for name, (limits, observed) in self.entries.items()
         }
         return dataclasses.replace(self, entries=entries, margin=float(margin))

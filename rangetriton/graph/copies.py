@@ -26,13 +26,26 @@ def unwrap(model: Any) -> nn.Module:
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise RangetritonError("The model's lazy layers have no weights yet. Load them, or call it once.")
     inner = model._modules.get("_orig_mod") or vars(model).get("_unprotected")
-    return model if inner is None else unwrap(inner)
+    if inner is not None:
+        return unwrap(inner)
+    for name, module in model.named_modules():
+        if "_unprotected" in vars(module):
+            raise RangetritonError(f"{name!r} is already protected. Put the plain module in its place.")
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.layout != torch.strided:
+            raise RangetritonError(f"{name!r} is sparse, and cannot be protected. Store it with .to_dense().")
+    return model
 
 
 def owned_copy(model: nn.Module) -> nn.Module:
     """A copy in eval mode, with weights of its own and no gradients."""
-    with torch.inference_mode(False):
-        return _copy(model, _copied_tensor, {})
+    with torch.inference_mode(False), torch.no_grad():
+        twin = _copy(model, _copied_tensor, {})
+        # A model's own `train` may do more than set flags, even to its weights. An exported one's refuses.
+        if any(module.training for module in twin.modules()):
+            with contextlib.suppress(NotImplementedError):
+                twin.eval()
+        return _not_training(twin)
 
 
 def tracing_copy(model: nn.Module) -> nn.Module:
@@ -46,13 +59,13 @@ def tracing_copy(model: nn.Module) -> nn.Module:
             return tensor
         return nn.Parameter(tensor.new_empty(()).expand(tensor.shape), requires_grad=False)
 
-    return _copy(model, stand_in, {})
+    return _not_training(_copy(model, stand_in, {}))
 
 
 def sharing_copy(model: nn.Module) -> nn.Module:
     """A copy in eval mode whose modules always see the original's current weights."""
     tables = [table for module in model.modules() for table in (module._parameters, module._buffers)]
-    return _copy(model, lambda tensor: tensor, {id(table): table for table in tables})
+    return _not_training(_copy(model, lambda tensor: tensor, {id(table): table for table in tables}))
 
 
 def _copied_tensor(tensor: Tensor) -> Tensor:
@@ -73,10 +86,13 @@ def _copy(model: nn.Module, replace: Callable[[Tensor], Tensor], memo: dict[int,
             f"The model cannot be copied ({error}). Remove the attribute that copy.deepcopy refuses."
         ) from error
     redirect_closures(twin, memo)
-    # Not .eval(), which an exported module refuses.
-    for module in twin.modules():
-        module.training = False
     return twin
+
+
+def _not_training(model: nn.Module) -> nn.Module:
+    for module in model.modules():
+        module.training = False
+    return model
 
 
 def redirect_closures(twin: nn.Module, memo: dict[int, Any]) -> None:

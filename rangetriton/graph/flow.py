@@ -1,9 +1,11 @@
 """What each tensor of a graph was computed from."""
 
+import torch
 from torch import nn
 from torch.fx import Node
 
 from rangetriton.graph import vocabulary as ops
+from rangetriton.graph.axis_tracing import same
 from rangetriton.graph.capture import Captured
 from rangetriton.graph.layers import depending_on
 
@@ -23,11 +25,14 @@ class Flow:
         self.layers = [node for node in mixing if ops.op_name(node) in with_tails]
         stored = dict(module.named_parameters(remove_duplicate=False))
         self.parameters = [node for node, key in captured.weights.items() if key in stored]
-        matrices = (
-            depending_on(captured, {x for x in self.parameters if ops.value(x).ndim > 1}) - self.from_input
-        )
-        products = [n for n in mixing if ops.op_name(n) == "mul" and matrices & set(n.all_input_nodes)]
-        self.layers += [user for node in products for user in node.users if ops.op_name(user) == "sum"]
+        matrices = depending_on(captured, {x for x in self.parameters if ops.value(x).ndim > 1})
+        self.layers += [
+            user
+            for node in mixing
+            for weight in matrices.intersection(node.all_input_nodes) - self.from_input
+            for user in node.users
+            if ops.op_name(node) == "mul" and _sums_along(user, weight)
+        ]
         self.recurrent = [node for node in mixing if ops.op_name(node) in ops.RECURRENT]
         sources = {
             *self.layers,
@@ -78,3 +83,12 @@ class Flow:
             elif name not in _WITHIN_TAILS:
                 break
         return end if end in self.eligible else None
+
+
+def _sums_along(node: Node, weight: Node) -> bool:
+    """Whether this sums only over axes of `weight`. A sum over samples or positions grows with them."""
+    if node.target is not torch.ops.aten.sum.dim_IntList or not ops.is_tensor(weight):
+        return False
+    rank, shape = ops.value(ops.first_input(node)).ndim, ops.value(weight).shape
+    sizes = [1] * (rank - len(shape)) + list(shape)
+    return not any(same(sizes[axis], 1) for axis in ops.arguments(node)["dim"] or range(rank))

@@ -10,6 +10,8 @@ from rangetriton.report.requirements import Requirements
 from rangetriton.report.risks import Risk
 from rangetriton.report.wording import percent
 
+_NO_BASELINE = "Add the rule monitor, without retry."
+
 
 @dataclass(frozen=True)
 class Goal:
@@ -29,9 +31,10 @@ class Goal:
 def detection(evaluation: Evaluation, required: Requirements) -> Goal:
     checks = [
         _against(f"Recall, {campaign.label}", seen.recall, at_least, required.min_recall, campaign.trials)
-        for campaign in evaluation.campaigns
         if (seen := campaign.unprotected)
-    ] or [_missing("Recall", "Add the rule monitor, without retry.")]
+        else _missing(f"Recall, {campaign.label}", _NO_BASELINE)
+        for campaign in evaluation.campaigns
+    ]
 
     alarms = next(iter(evaluation.campaigns[0].rules.values())).alarms
     quiet = _against(
@@ -74,6 +77,7 @@ def harmlessness(evaluation: Evaluation, required: Requirements, rule: str | Non
                 campaign.unprotected and campaign.unprotected.severity,
             )
             if not (after and before):
+                yield _missing(f"Critical SDC, {campaign.label}", _NO_BASELINE)
                 continue
             yield _below_unprotected(f"Critical SDC, {campaign.label}", after.critical, before.critical)
             verdict = no_higher(after.critical_share, before.critical_share, required.max_share_increase)
@@ -93,7 +97,7 @@ def harmlessness(evaluation: Evaluation, required: Requirements, rule: str | Non
         "severity",
         "The system does not increase the error severity",
         "Critical SDCs are rarer than without protection, and their share of all SDCs is not shown to rise.",
-        tuple(checks(rule) if rule else ()) or (_missing("Critical SDC", advice),),
+        tuple(checks(rule)) if rule and evaluation.clusters else (_missing("Critical SDC", advice),),
     )
 
 

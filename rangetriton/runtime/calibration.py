@@ -88,9 +88,11 @@ def peek(model: nn.Module, batches: Tensor | Iterable[Any]) -> tuple[Batch, Iter
 
 
 def _widths(layout: Layout) -> dict[str, int]:
-    """Calls from uncaptured code share a module's sites, and only a layer ties them all to one width."""
+    """Calls from uncaptured code share a module's sites, and only a weight ties them all to one width."""
     uses = Counter(site.name for site in layout.sites)
-    tied = {site for analysis in layout.network.analyses() if analysis.layers for site in analysis.sites}
+    tied = {
+        site for analysis in layout.network.analyses() if analysis.captured.weights for site in analysis.sites
+    }
     return {site.name: _width(site) if site in tied and uses[site.name] == 1 else 1 for site in layout.sites}
 
 

@@ -67,12 +67,14 @@ class Executor:
         return executions
 
     def can_cut(self, call: Call) -> bool:
-        """Whether every input that is as long as the batch is known to hold its samples."""
+        """Whether the samples are known to lie along the first axis of each input that may hold them."""
         inputs, arguments = trees.flatten_call(call.args, call.kwargs)
-        if call.listed or sum(x.shape[:1] == (call.batch,) for x in inputs) < 2:
+        shapes, whole = [x.shape for x in inputs if call.batch in x.shape], self.network.whole
+        if call.listed or len(shapes) < 2:
             return True
-        whole = self.network.whole
-        return whole is not None and fit_or_explain(whole, arguments, inputs, call.batch).has_one_batch()
+        if whole is None or any(shape[0] != call.batch for shape in shapes):
+            return False
+        return fit_or_explain(whole, arguments, inputs, call.batch).has_one_batch()
 
     def _execute_once(
         self, call: Call, rule: str, spoil: bool, flips: Sequence[Flip], witness: Witness | None

@@ -147,19 +147,24 @@ class Protected(StandIn):
 
     def commit(self) -> None:
         """Take the present weights as the right ones, for `scrub`."""
-        model = self._unprotected
-        names = [name for name, _ in itertools.chain(model.named_parameters(), model.named_buffers())]
+        model, names = self._unprotected, self._stored_names()
         self._stored, self._committed_modules = Lookup(model, names), list(model.modules())
-        self._vault = Vault([*names, "bounds"], [*self._stored(), self.executor.limits])
+        self._vault = Vault([*names, "bounds"], self._guarded())
+
+    def _stored_names(self) -> list[str]:
+        model = self._unprotected
+        return [name for name, _ in itertools.chain(model.named_parameters(), model.named_buffers())]
+
+    def _guarded(self) -> list[Tensor]:
+        return [*self._stored(), self.executor.limits]
 
     def scrub(self) -> list[str]:
         """Restore the weights, statistics and bounds that differ from their checksums, and name them."""
-        executor = self.executor
-        if executor.network.modules != self._committed_modules:
+        if self.executor.network.modules != self._committed_modules:
             raise RangetritonError(
                 "A submodule was replaced, so the checksums are not its own. Call commit()."
             )
-        return self._vault.scrub([*self._stored(), executor.limits])
+        return self._vault.scrub(self._guarded())
 
     def corrupt(self, flips: Flip | Iterable[Flip]) -> None:
         """Flip bits of the stored weights, as a real fault does. They stay until `scrub`."""
@@ -186,7 +191,7 @@ class Protected(StandIn):
                 self._unprotected, self._bounds.selection, Batch(call.args, call.kwargs, None, call.batch)
             )
             self._bounds, self._executor = name_lines(self._bounds, layout), None
-            self._vault.replace_last([*self._stored(), self.executor.limits])
+            self._vault.accept(self._guarded(), [-1])
         return self.executor
 
     @torch.compiler.disable(reason=tracing.DYNAMO_NOTICE)
@@ -261,9 +266,12 @@ class Protected(StandIn):
         self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
         """Runs before any tensor is copied, so refused weights leave the present ones whole."""
+        own = {key.removeprefix(prefix): x for key, x in state_dict.items() if key.startswith(prefix)}
         if self._strict:
-            own = {key.removeprefix(prefix): x for key, x in state_dict.items() if key.startswith(prefix)}
             self._bounds.check_weights(own, partial=True)
+        loaded = {id(x) for key, x in self._unprotected.state_dict(keep_vars=True).items() if key in own}
+        guarded = self._guarded()
+        self._still_damaged = {i for i in self._vault.damaged(guarded) if id(guarded[i]) not in loaded}
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _attribute_changed(self) -> None:
@@ -277,7 +285,14 @@ class Protected(StandIn):
 
 
 def _commit_loaded(module: Protected, incompatible_keys: object) -> None:
-    module.commit()
+    """Take new checksums, but not of damage that the load left as it was."""
+    model, vault = module._unprotected, module._vault
+    for hook in model._load_state_dict_post_hooks.values():
+        hook(model, incompatible_keys)
+    if module._stored_names() == vault.names[:-1] and list(model.modules()) == module._committed_modules:
+        vault.accept(module._guarded(), set(range(len(vault.names))) - module._still_damaged)
+    else:
+        module._settle()  # other modules, or weights that are no longer tied, need other captures
 
 
 def _is_float(x: object) -> bool:

@@ -1,7 +1,7 @@
 """Checksums of stored tensors, and a host copy to restore them from."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -20,12 +20,15 @@ class Vault:
         self._summer: Callable[[], list[int]] = list
         self.checksums = self._current_checksums(tensors)
 
+    def damaged(self, tensors: Sequence[Tensor]) -> list[int]:
+        if (now := self._current_checksums(tensors)) == self.checksums:
+            return []
+        return [i for i, (a, b) in enumerate(zip(now, self.checksums, strict=True)) if a != b]
+
     def scrub(self, tensors: Sequence[Tensor]) -> list[str]:
         """Restore the tensors that have changed, and name them."""
-        now = self._current_checksums(tensors)
-        if now == self.checksums:
+        if not (damaged := self.damaged(tensors)):
             return []
-        damaged = [i for i, (a, b) in enumerate(zip(now, self.checksums, strict=True)) if a != b]
         for i in damaged:
             tensor, copy = tensors[i], self.copies[i]
             if tensor.device == self.devices[i] and _geometry(tensor) == _geometry(copy):
@@ -37,10 +40,12 @@ class Vault:
             raise RuntimeError(f"The host copy of {failed[0]!r} is damaged too. Load the weights again.")
         return [self.names[i] for i in damaged]
 
-    def replace_last(self, tensors: Sequence[Tensor]) -> None:
-        """Take a new last tensor as right, without forgiving damage to the others."""
-        self.copies[-1] = tensors[-1].to("cpu", copy=True)
-        self.checksums[-1] = self._current_checksums(tensors)[-1]
+    def accept(self, tensors: Sequence[Tensor], chosen: Iterable[int]) -> None:
+        """Take the `chosen` tensors as right, without forgiving damage to the others."""
+        now = self._current_checksums(tensors)
+        for i in chosen:
+            self.copies[i], self.devices[i] = tensors[i].detach().to("cpu", copy=True), tensors[i].device
+            self.checksums[i] = now[i]
 
     def _current_checksums(self, tensors: Sequence[Tensor]) -> list[int]:
         if list(map(Tensor.data_ptr, tensors)) != self._addresses:

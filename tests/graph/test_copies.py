@@ -60,3 +60,25 @@ def test_models_that_cannot_be_copied_or_traced_are_clear_errors():
     for model, message in [(locked, "cannot be copied.*lock"), (nn.LazyLinear(4), "no weights yet")]:
         with pytest.raises(rt.RangetritonError, match=message):
             rt.calibrate(model, X)
+
+
+def test_a_models_own_switch_to_eval_mode_runs_on_the_copy():
+    class Merging(nn.Linear):
+        def train(self, mode=True):
+            self.weight.data += self.training - mode
+            return super().train(mode)
+
+    model = nn.Sequential(Merging(4, 4))
+    before = model[0].weight.clone()
+    result, status = rt.protect(model, rt.calibrate(model, X)).checked(X)
+    assert model.training and model[0].weight.equal(before) and not status.flagged.any()
+    torch.testing.assert_close(result, model.eval()(X))
+
+
+def test_protected_parts_and_sparse_tensors_are_named():
+    model = nn.Sequential(nn.Linear(4, 4))
+    with pytest.raises(rt.RangetritonError, match="'0' is already protected"):
+        rt.calibrate(nn.Sequential(rt.protect(model, rt.calibrate(model, X))), X)
+    model.register_buffer("table", torch.eye(2).to_sparse())
+    with pytest.raises(rt.RangetritonError, match="'table' is sparse"):
+        rt.calibrate(model, X)

@@ -217,3 +217,12 @@ def test_capture_works_under_the_new_precision_settings_and_keeps_them(monkeypat
         "ieee",
         "tf32",
     )
+
+
+@pytest.mark.parametrize("axes", [None, 0, (0, 1)])
+def test_a_weighted_sum_over_the_samples_is_no_layer(axes):
+    def forward(self, x):
+        return (self.fc(x) * self.gain).sum(axes)
+
+    model = lambda_module(forward, fc=nn.Linear(4, 4), gain=nn.Parameter(torch.rand(1, 4)))
+    assert sites(model, torch.randn(3, 4)) == ["mul"]

@@ -160,3 +160,11 @@ def test_the_advice_on_trials_is_enough_and_not_far_more():
 def test_wrong_requirements_are_named(options, message):
     with pytest.raises(RangetritonError, match=message):
         convincing().requiring(Requirements(**options))
+
+
+def test_a_campaign_without_monitor_is_not_vouched_for_by_another():
+    evaluation = convincing()
+    (campaign,) = evaluation.campaigns
+    alone = campaign.model_copy(update={"label": "other", "rules": {"clipper": campaign.rules["clipper"]}})
+    found = verdicts(evaluation.model_copy(update={"campaigns": [campaign, alone]}))
+    assert found == {"G1": UNDECIDED, "G2": UNDECIDED, "G3": SUPPORTED, "G4": UNDECIDED}

@@ -6,7 +6,7 @@ import torchvision
 from torch import nn
 
 import rangetriton as rt
-from tests.models import SmallResNet, tiny_cnn
+from tests.models import SmallResNet, lambda_module, tiny_cnn
 
 
 def test_bounds_are_the_margin_times_what_hooks_see():
@@ -116,3 +116,17 @@ def test_a_non_finite_output_is_a_warning():
     model = nn.Sequential(nn.Linear(4, 4), nn.ConstantPad1d(1, -torch.inf))
     with pytest.warns(UserWarning, match="on_non_finite"):
         rt.calibrate(model, torch.randn(3, 4))
+
+
+def test_a_plain_product_has_bounds_per_channel():
+    model = lambda_module(lambda self, x: x @ self.weight, weight=nn.Parameter(torch.randn(4, 8)))
+    assert len(rt.calibrate(model, torch.randn(3, 4), per_channel=True)["matmul"][1]) == 8
+
+
+def test_a_margin_widens_a_text_files_range_that_lacks_zero(tmp_path):
+    (tmp_path / "bounds.txt").write_text("0.5, 3\n-4, -1\n-1, 0\n")
+    assert list(rt.Bounds.load(tmp_path / "bounds.txt").with_margin(2).values()) == [
+        (0.25, 6),
+        (-8, -0.5),
+        (-2, 0),
+    ]

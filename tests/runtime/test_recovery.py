@@ -131,3 +131,46 @@ def test_a_fallback_gets_all_of_an_input_that_only_happens_to_be_as_long_as_the_
     result, status = protected.checked(*inputs, flips=rt.Flip("neuron", "fc", (2,), 30, sample=1))
     assert status.flagged.tolist() == [False, True, False]
     torch.testing.assert_close(result, model(*inputs))
+
+
+def test_loading_forgives_no_damage_that_it_leaves(engine, network):
+    model, x, bounds = network
+    protected = engine(model, bounds)
+    expected = protected(x)
+    protected.corrupt([FAULT, rt.Flip("weight", "fc", (9, 15), 0)])
+    protected.executor.limits[0, 1, 2] = 1e30
+    protected.load_state_dict({"fc.weight": model.fc.weight}, strict=False)
+    assert protected.scrub() == ["conv1.weight", "bounds"]
+    assert torch.equal(protected(x), expected)
+
+
+def test_loading_runs_the_models_hooks_and_follows_weights_that_it_unties():
+    model = lambda_module(
+        lambda self, x: self.second(self.first(x)) + self.derived,
+        first=nn.Linear(4, 4),
+        second=nn.Linear(4, 4),
+        derived=nn.Buffer(torch.zeros(4), persistent=False),
+    )
+    model.second.weight, x = model.first.weight, torch.randn(3, 4)
+    model.register_load_state_dict_post_hook(
+        lambda module, _: setattr(module, "derived", module.derived + 1e-3)
+    )
+    protected, state = rt.protect(model, rt.calibrate(model, x)), model.state_dict()
+    for assign in (False, True):
+        for module in (model, protected):
+            module.load_state_dict({key: x.clone() for key, x in state.items()}, assign=assign)
+        assert protected.scrub() == [] and protected(x).equal(model(x))
+    for layer in ("first", "second"):
+        assert protected.checked(x, flips=rt.Flip("weight", layer, (0, 0), 30))[1].flagged.all()
+
+
+def test_a_state_with_the_samples_on_its_second_axis_stays_whole():
+    def forward(self, x, state):
+        return self.fc(self.rnn(x, state)[0])
+
+    model = lambda_module(forward, rnn=nn.GRU(4, 4, batch_first=True), fc=nn.Linear(4, 4))
+    inputs = torch.randn(3, 2, 4), torch.randn(1, 3, 4)
+    protected = rt.protect(model, rt.calibrate(model, [inputs]), on_alarm=model)
+    result, status = protected.checked(*inputs, flips=rt.Flip("weight", "fc", (0, 0), 30, sample=1))
+    assert status.flagged.tolist() == [False, True, False]
+    torch.testing.assert_close(result, model(*inputs))
