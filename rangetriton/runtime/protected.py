@@ -271,7 +271,8 @@ class Protected(StandIn):
             self._bounds.check_weights(own, partial=True)
         loaded = {id(x) for key, x in self._unprotected.state_dict(keep_vars=True).items() if key in own}
         guarded = self._guarded()
-        self._still_damaged = {i for i in self._vault.damaged(guarded) if id(guarded[i]) not in loaded}
+        damage = self._vault.damaged(guarded)
+        self._unloaded_damage = {i: damage[i] for i in damage if id(guarded[i]) not in loaded}
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _attribute_changed(self) -> None:
@@ -290,7 +291,9 @@ def _commit_loaded(module: Protected, incompatible_keys: object) -> None:
     for hook in model._load_state_dict_post_hooks.values():
         hook(model, incompatible_keys)
     if module._stored_names() == vault.names[:-1] and list(model.modules()) == module._committed_modules:
-        vault.accept(module._guarded(), set(range(len(vault.names))) - module._still_damaged)
+        guarded = module._guarded()
+        left = dict(vault.damaged(guarded).items() & module._unloaded_damage.items())
+        vault.accept(guarded, (i for i in range(len(guarded)) if i not in left))
     else:
         module._settle()  # other modules, or weights that are no longer tied, need other captures
 

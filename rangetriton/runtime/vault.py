@@ -20,10 +20,11 @@ class Vault:
         self._summer: Callable[[], list[int]] = list
         self.checksums = self._current_checksums(tensors)
 
-    def damaged(self, tensors: Sequence[Tensor]) -> list[int]:
+    def damaged(self, tensors: Sequence[Tensor]) -> dict[int, int]:
+        """The present checksums of the tensors that have changed, by position."""
         if (now := self._current_checksums(tensors)) == self.checksums:
-            return []
-        return [i for i, (a, b) in enumerate(zip(now, self.checksums, strict=True)) if a != b]
+            return {}
+        return {i: checksum for i, checksum in enumerate(now) if checksum != self.checksums[i]}
 
     def scrub(self, tensors: Sequence[Tensor]) -> list[str]:
         """Restore the tensors that have changed, and name them."""

@@ -40,6 +40,9 @@ def test_a_damaged_host_copy_is_an_error(engine, network):
     protected._vault.copies[0][1] = 0
     with pytest.raises(RuntimeError, match=r"conv1\.weight"):
         protected.scrub()
+    protected.load_state_dict(model.state_dict())
+    protected.corrupt(FAULT)
+    assert protected.scrub() == ["conv1.weight"]
 
 
 def test_retry_cures_stored_and_passing_faults(engine, network):
