@@ -165,7 +165,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="a folder of photos; by default the bundled ones")
     parser.add_argument("--images", type=int, default=256 if ON_GPU else 8, help="most photos to use")
     parser.add_argument("--trials", type=int, default=65_536 if ON_GPU else 512)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--page", type=Path, default=DOCS / "campaigns.md")
     options = parser.parse_args()
     let_cudnn_search()

@@ -50,11 +50,6 @@ def steady(ours: Callable[[], object], theirs: Callable[[], object], repeats: in
     return statistics.median(rounds["ours"]), statistics.median(rounds["theirs"])
 
 
-def median_seconds(call: Callable[[], object]) -> float:
-    watch = stopwatch(call)
-    return statistics.median(watch() for _ in range(15))
-
-
 def title(case: Case) -> str:
     return f"{case.model}, {case.batch}×{case.pixels}²"
 
@@ -108,7 +103,10 @@ def run_of(path: str, x: Tensor) -> Callable[[], object]:
         return partial(torch.export.load(path).module(), x)
     import onnxruntime
 
-    return partial(onnxruntime.InferenceSession(path).run, None, {"x": x.numpy(force=True)})
+    # Idle threads that spin would slow the other session down.
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return partial(onnxruntime.InferenceSession(path, options).run, None, {"x": x.numpy(force=True)})
 
 
 def export() -> Iterator[Row]:
@@ -128,8 +126,7 @@ def export() -> Iterator[Row]:
             safe_file, plain_file = f"{folder}/safe.{suffix}", f"{folder}/plain.{suffix}"
             ours, theirs = once(partial(rt.export, safe, safe_file, x)), once(partial(peer, plain_file))
             yield Row(f"`export` to .{suffix}, with its checks", on, ours, "the unprotected export", theirs)
-            # One after the other: onnxruntime's idle threads spin, and would slow the other session down.
-            ours, theirs = (median_seconds(run_of(file, x)) for file in (safe_file, plain_file))
+            ours, theirs = steady(run_of(safe_file, x), run_of(plain_file, x), 10)
             yield Row(f"Running that .{suffix}", on, ours, "the unprotected file", theirs)
 
 
