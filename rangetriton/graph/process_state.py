@@ -3,14 +3,15 @@
 import contextlib
 import io
 import logging
-import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._dynamo.convert_frame import compile_lock
 
-TRACING = threading.RLock()
+# Dynamo's own lock: a compilation in another thread would meet the export's tracer, and fail.
+TRACING = compile_lock
 
 
 @contextlib.contextmanager

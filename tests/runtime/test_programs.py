@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -121,3 +123,26 @@ def test_the_cpu_path_checks_a_slice_and_leaves_its_base_alone():
     fast, eager = (make(model, bounds).checked(x) for make in (rt.compile, rt.protect))
     assert fast[1].out_of_bounds.item()
     torch.testing.assert_close(fast, eager)
+
+
+def test_a_capture_waits_for_another_threads_compilation(monkeypatch):
+    model, x = torch.nn.Linear(4, 4), torch.randn(3, 4)
+    fast = rt.compile(model, rt.calibrate(model, x))
+    compiling, capturing = threading.Event(), threading.Event()
+    convert = torch._dynamo.convert_frame._compile
+
+    def convert_slowly(*args, **kwargs):
+        compiling.set()
+        assert not capturing.wait(1)
+        return convert(*args, **kwargs)
+
+    def forward(self, x):
+        capturing.set()
+        return self.fc(x)
+
+    monkeypatch.setattr(torch._dynamo.convert_frame, "_compile", convert_slowly)
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(fast, x)
+        assert compiling.wait(60)
+        rt.calibrate(lambda_module(forward, fc=model), x)
+    torch.testing.assert_close(result.result(), model(x))
